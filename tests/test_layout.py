@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "model": BASICS,
     "probes": BASICS | {"model", "inside"},
     "checks": {"core", "model", "emit"},
+    "fleet": {"core", "model", "checks"},
     "measure": BASICS | {"model", "probes", "roofline"},
     "hook": BASICS | {"inside"},
     "watch": {"core", "model", "probes", "checks"},

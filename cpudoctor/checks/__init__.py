@@ -17,15 +17,14 @@ from cpudoctor.checks import (  # isort: skip
     system,
     hook,
     run,
+    ranks,
 )
 from cpudoctor.checks.base import CATALOGUE, CHECKS, Case
 from cpudoctor.model.report import WORST_FIRST, Finding
 from cpudoctor.model.snapshot import Snapshot
 
-TOPICS = tuple(
-    topic.__name__.rpartition(".")[2]
-    for topic in (cpu, cores, threads, env, script, torch, libs, memory, limits, system, hook, run)
-)
+_MODULES = (cpu, cores, threads, env, script, torch, libs, memory, limits, system, hook, run, ranks)
+TOPICS = tuple(topic.__name__.rpartition(".")[2] for topic in _MODULES)
 __all__ = ["CATALOGUE", "TOPICS", "diagnose", "memory_alarms", "worst_first"]
 
 

@@ -63,7 +63,10 @@ ShellName = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what would change.")]
-Ids = list[str] | None
+AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown for a bug report.")]
+Strict = Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")]
+Only = Annotated[list[str] | None, Option(metavar="ID", help="Report only this finding or topic.")]
+Skip = Annotated[list[str] | None, Option(metavar="ID", help="Leave out this finding or topic.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -80,14 +83,17 @@ def _root(
 @app.command()
 def check(
     as_json: AsJson = False,
-    markdown: Annotated[
-        bool, Option("--markdown", help="Print Markdown for a bug report.")
-    ] = False,
-    strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")] = False,
-    only: Annotated[Ids, Option(metavar="ID", help="Report only this finding or topic.")] = None,
-    skip: Annotated[Ids, Option(metavar="ID", help="Leave out this finding or topic.")] = None,
+    markdown: AsMarkdown = False,
+    strict: Strict = False,
+    only: Only = None,
+    skip: Skip = None,
     python: PythonExe = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="How long torch may take.")] = 30,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long torch, or a late rank, may take.")
+    ] = 30,
+    all_ranks: Annotated[
+        bool, Option("--all-ranks", help="Under torchrun, srun or mpirun: report on every rank.")
+    ] = False,
     sysroot: Annotated[
         Path | None, Option(metavar="DIR", help="Read a recorded /proc and /sys.")
     ] = None,
@@ -107,12 +113,31 @@ def check(
 ) -> None:
     """Diagnose this machine and Python environment."""
     from cpudoctor.cli import check as command
+    from cpudoctor.cli.view import View
     from cpudoctor.core.plan import Options
 
     options = Options(workload, threads, processes, wait_policy, allocator)
-    source = command.Source(python, timeout, sysroot, saved, script)
-    view = command.View(as_json, markdown, only or [], skip or [], shell)
+    source = command.Source(python, timeout, sysroot, saved, script, all_ranks)
+    view = View(as_json, markdown, only or [], skip or [], shell)
     raise typer.Exit(command.run(source, view, options, plan, strict))
+
+
+@app.command()
+def compare(
+    reports: Annotated[
+        list[str], Argument(metavar="REPORT.json...", help="Files, folders or wildcards.")
+    ],
+    as_json: AsJson = False,
+    markdown: AsMarkdown = False,
+    strict: Strict = False,
+    only: Only = None,
+    skip: Skip = None,
+) -> None:
+    """Say what differs between saved reports, the odd ones first."""
+    from cpudoctor.cli import compare as command
+    from cpudoctor.cli.view import View
+
+    raise typer.Exit(command.run(reports, View(as_json, markdown, only or [], skip or []), strict))
 
 
 @app.command()

@@ -3,9 +3,8 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cpudoctor.checks import CATALOGUE, diagnose, worst_first
 from cpudoctor.cli import console, shared
-from cpudoctor.cli.explain import matching_ids
+from cpudoctor.cli.view import View, exit_status, judged
 from cpudoctor.core.host import Host
 from cpudoctor.core.plan import Options
 from cpudoctor.emit import SHELLS
@@ -26,43 +25,35 @@ class Source:
     sysroot: Path | None
     saved: Path | None
     script: Path | None
-
-
-@dataclass(frozen=True)
-class View:
-    json: bool
-    markdown: bool
-    only: list[str]
-    skip: list[str]
-    shell: str | None
+    all_ranks: bool = False
 
 
 def run(source: Source, view: View, options: Options, plan: Path | None, strict: bool) -> int:
     # All that the user gave is read first, so that a mistake does not wait for torch.
-    _validate(source, view)
-    only, skip = (
-        {id for given in patterns for pattern in given.split(",") for id in matching_ids(pattern)}
-        for patterns in (view.only, view.skip)
-    )
+    _validate(source)
     shell = shared.named_shell(view.shell) if view.shell else None
-    snapshot, kept = _gather(source, options, plan)
-    if shell:
-        snapshot = replace(snapshot, shell=shell.name)
-    findings = tuple(
-        finding
-        for finding in worst_first([*diagnose(snapshot), *kept])
-        if finding.id not in skip and (not only or finding.id in only)
-    )
-    _print(Report(snapshot, findings, shared.plan_for(snapshot)), view, source)
-    return int(any(f.status == "fail" or (strict and f.status == "warn") for f in findings))
+
+    def make_report() -> Report:
+        snapshot, saved = _gather(source, options, plan)
+        if shell:
+            snapshot = replace(snapshot, shell=shell.name)
+        return Report(snapshot, judged(snapshot, saved), shared.plan_for(snapshot))
+
+    if source.all_ranks:
+        from cpudoctor.cli import ranks
+
+        return ranks.run(make_report, source.python, source.timeout, view, strict)
+    report = make_report()
+    report = replace(report, findings=tuple(filter(view.filter(), report.findings)))
+    _print(report, view, source)
+    return exit_status(report.findings, strict)
 
 
-def _validate(source: Source, view: View) -> None:
+def _validate(source: Source) -> None:
     places = {"--python": source.python, "--sysroot": source.sysroot, "--from": source.saved}
-    for group in (places, {"--json": view.json, "--markdown": view.markdown}):
-        given = [flag for flag, value in group.items() if value]
-        if len(given) > 1:
-            raise BadInput(f"{given[0]} and {given[1]} cannot be used together")
+    given = [flag for flag, value in places.items() if value]
+    if len(given) > 1:
+        raise BadInput(f"{given[0]} and {given[1]} cannot be used together")
     if not 0 < source.timeout <= _LONGEST_TIMEOUT:
         raise BadInput(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
     if source.sysroot and not os.path.isdir(source.sysroot):
@@ -70,7 +61,7 @@ def _validate(source: Source, view: View) -> None:
 
 
 def _gather(source: Source, options: Options, plan: Path | None) -> tuple[Snapshot, list[Finding]]:
-    """The snapshot, and a saved report's findings that no check here could make again."""
+    """The snapshot, and a saved report's findings."""
     saved_plan, script, kept = shared.plan_file(plan), None, []
     if source.script:
         from cpudoctor.probes.script import read_script
@@ -81,13 +72,14 @@ def _gather(source: Source, options: Options, plan: Path | None) -> tuple[Snapsh
     own = scrub(Snapshot(script=script, plan_file=saved_plan), host)
     if source.saved:
         report = documents.read_report(source.saved)
-        snapshot, kept = report.snapshot, [f for f in report.findings if f.id not in CATALOGUE]
+        snapshot, kept = report.snapshot, list(report.findings)
     elif source.sysroot:
         host = Host(str(source.sysroot))
         snapshot = scrub(examine(host, Target()), host)
     else:
         folder = source.script.parent if source.script else Path()
-        snapshot = examine(host, Target(source.python, str(folder), source.timeout))
+        target = Target(source.python, str(folder), source.timeout, source.all_ranks)
+        snapshot = examine(host, target)
         snapshot = replace(scrub(snapshot, host), shell=shared.users_shell(host)[0].name)
     snapshot = replace(snapshot, script=own.script or snapshot.script)
     return shared.with_options(snapshot, options, own.plan_file), kept

@@ -36,7 +36,15 @@ def _decoder(kind: Any) -> _Decoder:
         return _checked(lambda value: value in arguments, "one of " + ", ".join(arguments))
     if origin is tuple:
         item, a_list = _decoder(arguments[0]), _checked(lambda v: type(v) is list, "a list")
-        return lambda value, where: tuple(item(v, where + "[]") for v in a_list(value, where))
+
+        def items(value: Any, where: str) -> tuple[Any, ...]:
+            # Lists of CPUs are most of a large machine's report.
+            whole = arguments[0] is int and set(map(type, a_list(value, where))) == {int}
+            if whole and min(value) >= 0 and max(value) <= _LARGEST:
+                return tuple(value)
+            return tuple(item(v, where + "[]") for v in a_list(value, where))
+
+        return items
     if origin is dict:
         item = _decoder(arguments[1])
         return lambda value, where: {

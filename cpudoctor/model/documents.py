@@ -2,22 +2,26 @@
 
 import json
 import re
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from cpudoctor import __version__
 from cpudoctor.core import allocator, threads
+from cpudoctor.core.cpulist import MAX_CPUS
 from cpudoctor.core.plan import Plan
 from cpudoctor.core.variables import NAME
 from cpudoctor.errors import BadInput
 from cpudoctor.files import read_json
 from cpudoctor.model.decode import Mismatch, decode
+from cpudoctor.model.fleet import Fleet, Member
 from cpudoctor.model.report import Finding, Report
-from cpudoctor.model.snapshot import Snapshot
+from cpudoctor.model.snapshot import Rank, Snapshot
 
 FORMAT = 1
 MAX_REPORT_BYTES = 4 << 20
+MAX_FLEET_BYTES = 128 << 20
 MAX_PLAN_BYTES = 1 << 20
 MAX_THREADS = 1 << 16
 
@@ -33,19 +37,80 @@ def plan_document(plan: Plan) -> dict[str, Any]:
 
 
 def report_document(report: Report) -> dict[str, Any]:
-    facts = asdict(report.snapshot)
+    return _report_document(report, asdict)
+
+
+def report_line(report: Report, **more: object) -> str:
+    """Without indents and copies, which take most of the time where reports are many."""
+    document = {**more, **_report_document(report, vars)}
+    return json.dumps(document, default=vars, allow_nan=False)
+
+
+def _report_document(report: Report, fields: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    machine, facts = report.snapshot.machine, fields(report.snapshot)
     return {
         "format": FORMAT,
         "cpudoctor": __version__,
-        "machine": {**facts.pop("machine"), "cpu_budget": report.snapshot.machine.budget},
-        "findings": [asdict(finding) for finding in report.findings],
-        "plan": plan_document(report.plan),
-        **facts,
+        "machine": {**fields(machine), "cpu_budget": machine.budget},
+        "findings": [fields(finding) for finding in report.findings],
+        "plan": {"format": FORMAT, **fields(report.plan)},
+        **{key: value for key, value in facts.items() if key != "machine"},
     }
 
 
+def fleet_json(fleet: Fleet, wanted: Callable[[Finding], bool]) -> Iterator[str]:
+    """The document in parts, with each report on one line."""
+    head = {
+        "format": FORMAT,
+        "cpudoctor": __version__,
+        "findings": [{**vars(each.finding), "labels": each.labels} for each in fleet.findings],
+        "groups": [
+            {"labels": group.labels, "differences": [vars(each) for each in group.differences]}
+            for group in fleet.groups
+        ],
+    }
+    yield dumps(head).removesuffix("\n}\n") + ',\n  "reports": ['
+    for index, member in enumerate(fleet.members):
+        report = replace(member.report, findings=tuple(filter(wanted, member.report.findings)))
+        yield f"{',' if index else ''}\n    {report_line(report, label=member.label)}"
+    yield "\n  ]\n}\n"
+
+
+def read_members(path: Path, label: str) -> list[Member]:
+    """The one report in a file, or all those of a saved `--all-ranks` or `compare`."""
+    document = read_json(path, MAX_FLEET_BYTES)
+    if not _holds_reports(document):
+        report = parse_report(document, path)
+        return [Member(label, report, (report.snapshot.rank or Rank()).job)]
+    members: dict[str, Member] = {}
+    for index, entry in enumerate(_checked(document, path, "report", "reports", list)["reports"]):
+        report = parse_report(entry, f"{path}: reports[{index}]")
+        name, rank = entry.get("label"), report.snapshot.rank or Rank()
+        if not isinstance(name, str):
+            name = f"rank {index}"
+        # Ranks that were gathered are one job, whatever their launchers said.
+        job = label if name == f"rank {rank.number}" else rank.job and f"{label} {rank.job}"
+        if name in members:
+            raise BadInput(f"{path}: two reports have the label {name[:40]!r}")
+        members[name] = Member(f"{label}: {name}", report, job)
+    if not members:
+        raise BadInput(f"{path}: `reports` is empty")
+    return list(members.values())
+
+
+def _holds_reports(document: object) -> bool:
+    return isinstance(document, dict) and "reports" in document and "machine" not in document
+
+
 def read_report(path: Path) -> Report:
-    document = _open(path, MAX_REPORT_BYTES, "report", "machine")
+    document = read_json(path, MAX_REPORT_BYTES)
+    if _holds_reports(document):
+        raise BadInput(f"{path}: it holds several reports; `cpudoctor compare` reads it")
+    return parse_report(document, path)
+
+
+def parse_report(value: object, origin: Path | str) -> Report:
+    document = _checked(value, origin, "report", "machine")
     try:
         snapshot = decode(Snapshot, document)
         findings = decode(tuple[Finding, ...], document.get("findings", []), "findings")
@@ -57,13 +122,15 @@ def read_report(path: Path) -> Report:
             if value not in (None, *choices):
                 raise Mismatch(f"options.{key}", "one of " + ", ".join(choices))
         _check_names(snapshot.env)
+        if snapshot.rank and (snapshot.machine.logical_cpus or 0) > MAX_CPUS:
+            raise Mismatch("machine.logical_cpus", f"at most {MAX_CPUS}")
     except Mismatch as error:
-        raise BadInput(f"{path}: a damaged report: {error}") from error
+        raise BadInput(f"{origin}: a damaged report: {error}") from error
     return Report(snapshot, findings, plan)
 
 
 def read_plan(path: Path) -> Plan:
-    document = _open(path, MAX_PLAN_BYTES, "plan", "env")
+    document = _checked(read_json(path, MAX_PLAN_BYTES), path, "plan", "env")
     if "findings" in document:
         raise BadInput(f"{path}: a report, not a plan; its plan is under the key `plan`")
     try:
@@ -85,8 +152,9 @@ def _check_names(env: dict[str, Any]) -> None:
             raise Mismatch(f"the key {name[:40]!r} in env", "a variable's name")
 
 
-def _open(path: Path, limit: int, kind: str, key: str) -> dict[str, Any]:
-    document = read_json(path, limit)
+def _checked(
+    document: object, path: Path | str, kind: str, key: str, shape: type = dict
+) -> dict[str, Any]:
     if not isinstance(document, dict) or type(document.get("format")) is not int:
         raise BadInput(f"{path}: not a cpudoctor {kind}: it has no `format` number")
     if document["format"] > FORMAT:
@@ -94,6 +162,7 @@ def _open(path: Path, limit: int, kind: str, key: str) -> dict[str, Any]:
             f"{path}: format {document['format']} is newer than this cpudoctor reads "
             f"({FORMAT}); upgrade cpudoctor"
         )
-    if document["format"] != FORMAT or not isinstance(document.get(key), dict):
-        raise BadInput(f"{path}: not a cpudoctor {kind}: it needs format 1 and a `{key}` object")
+    if document["format"] != FORMAT or not isinstance(document.get(key), shape):
+        needs = f"format 1 and a `{key}` {'object' if shape is dict else 'list'}"
+        raise BadInput(f"{path}: not a cpudoctor {kind}: it needs {needs}")
     return document

@@ -250,6 +250,20 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """A process's place in a launched job. The digests only tell what is the same."""
+
+    number: int = 0
+    size: int = 1
+    launcher: str | None = None
+    job: str | None = None
+    node: str | None = None
+    cgroup: str | None = None
+    # The physical cores that the mask touches, each by its lowest CPU.
+    cores: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Snapshot:
     machine: Machine = field(default_factory=Machine)
     source: Literal["live", "sysroot"] = "live"
@@ -266,6 +280,7 @@ class Snapshot:
     script: Script | None = None
     hook: Hook | None = None
     run: Run | None = None
+    rank: Rank | None = None
     # Files and probes that gave no answer, with the reason.
     unreadable: dict[str, str] = field(default_factory=dict)
     options: Options = field(default_factory=Options)

@@ -29,6 +29,7 @@ _WINDOWS_CRASHES = {
 class Outcome:
     facts: dict[str, Any] = field(default_factory=dict)
     stage: str = "start"
+    stages: list[str] = field(default_factory=lambda: ["start"])
     # What else the process printed, by stage: the end of it, where there was much.
     output: dict[str, str] = field(default_factory=dict)
     # None if the time ran out.
@@ -56,13 +57,16 @@ def run_inside(
     env: Mapping[str, str],
     timeout: float,
     on_stage: Callable[[str], None] = lambda stage: None,
+    *,
+    feed: bytes = b"",
+    stage_limits: Mapping[str, float] | None = None,
 ) -> Outcome:
-    """Raises OSError if the program cannot be started."""
+    """`feed` is the child's standard input. Raises OSError if the program cannot be started."""
     # The child prints its stack just before the limit, which tells where it hangs.
     argument = json.dumps({**request, "patience": timeout * 0.85})
     process = subprocess.Popen(
         [python, start.__file__, module, argument],
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE if feed else subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={**env, "PYTHONIOENCODING": "utf-8:backslashreplace"},
@@ -71,13 +75,16 @@ def run_inside(
     outcome = Outcome()
     stages: queue.SimpleQueue[str] = queue.SimpleQueue()
     reader = threading.Thread(target=_read, args=(process.stdout, outcome, stages), daemon=True)
-    deadline = time.monotonic() + timeout
+    deadline = latest = time.monotonic() + timeout
     try:
         reader.start()
+        if feed:
+            threading.Thread(target=_write, args=(process.stdin, feed), daemon=True).start()
         # Not until the pipe closes: a process that the import started may hold it for ever.
         while outcome.stage != "done" and time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
-                on_stage(stages.get(timeout=0.02))
+                on_stage(stage := stages.get(timeout=0.02))
+                deadline = min(latest, time.monotonic() + (stage_limits or {}).get(stage, timeout))
             outcome.status = process.poll()
             if outcome.status is not None:
                 break
@@ -89,6 +96,11 @@ def run_inside(
     return outcome
 
 
+def _write(pipe: IO[bytes], data: bytes) -> None:
+    with contextlib.suppress(OSError), pipe:
+        pipe.write(data)
+
+
 def _read(pipe: IO[bytes], outcome: Outcome, stages: "queue.SimpleQueue[str]") -> None:
     with pipe:
         while raw := pipe.readline(_LONGEST_LINE):
@@ -98,6 +110,7 @@ def _read(pipe: IO[bytes], outcome: Outcome, stages: "queue.SimpleQueue[str]") -
                     facts = json.loads(line[len(start.MARK) :])
                     outcome.facts.update(facts)
                     if "stage" in facts:
+                        outcome.stages.append(facts["stage"])
                         outcome.stage = facts["stage"]
                         stages.put(outcome.stage)
             elif line.strip():

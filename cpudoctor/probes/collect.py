@@ -3,6 +3,7 @@ its own facts."""
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,11 +13,13 @@ from cpudoctor.core.detect import read_machine
 from cpudoctor.core.host import Host
 from cpudoctor.core.machine import Machine
 from cpudoctor.core.review import depends_on_torch, relevant
+from cpudoctor.core.threads import sharing
 from cpudoctor.errors import BadInput
 from cpudoctor.model.decode import decode
 from cpudoctor.model.snapshot import Hook, Library, Limits, Memory, Snapshot, System, Torch
 from cpudoctor.probes import torch as torch_probe
 from cpudoctor.probes.child import Outcome
+from cpudoctor.probes.launcher import read_rank
 from cpudoctor.probes.libraries import read_libraries
 from cpudoctor.probes.limits import read_limits
 from cpudoctor.probes.memory import PagingSample, read_memory
@@ -25,6 +28,9 @@ from cpudoctor.probes.system import read_system
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 30.0
+# Seconds for the other doctors on this node to take their readings, before torch is imported.
+_HEAD_START = 1.0
+_MOST_TURNS = 16
 
 
 @dataclass(frozen=True)
@@ -35,21 +41,33 @@ class Target:
     # Where the user's script lies, and so the first folder that its imports search.
     folder: str = os.curdir
     timeout: float = DEFAULT_TIMEOUT
+    # Other doctors run on this node too, and their imports of torch must not count as its load.
+    in_company: bool = False
 
 
 def examine(host: Host, target: Target | None) -> Snapshot:
     """Everything, for a report. Without a target, nothing that takes time: no torch, no paging."""
-    paging = target and _guarded(host, "paging", lambda: PagingSample(host), None)
-    snapshot = _with_torch(host, survey(host), target if host.live else None, packages=True)
-    if paging:
-        memory = _guarded(host, "paging", lambda: paging.finish(snapshot.memory), snapshot.memory)
-        snapshot = replace(snapshot, memory=memory)
+    paging = _guarded(host, "paging", lambda: PagingSample(host), None) if target else None
+    snapshot = replace(
+        survey(host), limits=_guarded(host, "limits", lambda: read_limits(host), Limits())
+    )
+    if target and target.in_company:
+        time.sleep(_HEAD_START)
+        snapshot, paging = _with_paging(host, snapshot, paging), None
+        target = replace(target, timeout=target.timeout * turns(snapshot))
+    snapshot = _with_torch(host, snapshot, target if host.live else None, packages=True)
     return replace(
-        snapshot,
-        limits=_guarded(host, "limits", lambda: read_limits(host), Limits()),
+        _with_paging(host, snapshot, paging),
+        rank=_guarded(host, "rank", lambda: read_rank(host, snapshot.machine), None),
         origins=_guarded(host, "start-up files", lambda: read_origins(host, snapshot.env), {}),
         unreadable=dict(host.unreadable),
     )
+
+
+def turns(snapshot: Snapshot) -> int:
+    """How many of the launcher's processes share one CPU, and so how much slower each one is."""
+    processes = sharing(snapshot.env, snapshot.machine).processes
+    return min(_MOST_TURNS, -(-processes // (snapshot.machine.budget or processes)))
 
 
 def survey_for_plan(host: Host, target: Target) -> Snapshot:
@@ -70,6 +88,13 @@ def survey(host: Host) -> Snapshot:
         memory=_guarded(host, "memory", lambda: read_memory(host), Memory()),
         env=relevant(host.environ),
     )
+
+
+def _with_paging(host: Host, snapshot: Snapshot, sample: PagingSample | None) -> Snapshot:
+    if sample is None:
+        return snapshot
+    memory = _guarded(host, "paging", lambda: sample.finish(snapshot.memory), snapshot.memory)
+    return replace(snapshot, memory=memory)
 
 
 def _with_torch(host: Host, snapshot: Snapshot, target: Target | None, packages: bool) -> Snapshot:

@@ -11,12 +11,12 @@ from cpudoctor.render.summary import printable
 
 
 def render(report: Report, colour: bool, plan_hint: str | None = None) -> str:
-    blocks = [_columns(summary.machine_rows(report))]
+    blocks = [columns(summary.machine_rows(report))]
     if variables := summary.variable_rows(report):
-        blocks.append(_columns([summary.VARIABLE_HEADERS, *variables]))
+        blocks.append(columns([summary.VARIABLE_HEADERS, *variables]))
     blocks += [finding_text(f, colour) for f in report.findings if f.status != "ok"]
     if passed := summary.passed_by_topic(report.findings):
-        rows = _columns(passed).split("\n")
+        rows = columns(passed).split("\n")
         blocks.append("\n".join(f"{label('ok', colour)}  {row}" for row in rows))
     closing = [summary.tally(report.findings)]
     if any(finding.status != "ok" for finding in report.findings):
@@ -25,6 +25,6 @@ def render(report: Report, colour: bool, plan_hint: str | None = None) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> str:
+def columns(rows: Sequence[Sequence[str]]) -> str:
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
     return tabulate(cells, tablefmt="plain", disable_numparse=True)

@@ -1,0 +1,1 @@
+"""Pure functions from many reports to what sets them apart."""
