@@ -1,13 +1,19 @@
-"""Windows and macOS through an injected host: stand-ins for hardware that we lack."""
+"""Windows and macOS through an injected host: stand-ins for hardware that we lack.
+
+The commands' output has the form of published output from real Macs, with numbers of our own.
+"""
 
 import random
 import struct
+from dataclasses import replace
 
 import pytest
 
 from cpudoctor.checks import diagnose
 from cpudoctor.core.host import Host
+from cpudoctor.core.machine import Machine
 from cpudoctor.core.windows import parse_records
+from cpudoctor.model.snapshot import Library, Python, Snapshot, Torch
 from cpudoctor.probes.collect import Target, examine
 
 GIB = 1 << 30
@@ -33,11 +39,19 @@ def package_and_node(number, *groups):
 
 class FakeWin32:
     def __init__(
-        self, records, affinity=None, commit=(40 * GIB, 30 * GIB), files=("?:\\pagefile.sys",)
+        self,
+        records,
+        affinity=None,
+        commit=(40 * GIB, 30 * GIB),
+        files=("?:\\pagefile.sys",),
+        job=None,
+        container=None,
     ):
         self.processor_records, self.affinity = lambda: records, lambda: affinity
         self.memory = lambda: (32 * GIB, 20 * GIB, *commit)
-        self.registry = lambda key, name: {"PagingFiles": list(files)}.get(name)
+        values = {"PagingFiles": list(files), "ContainerType": container}
+        self.registry = lambda key, name: values.get(name)
+        self.job_cpu_rate = lambda: job and struct.pack("II", *job)
         self.has_feature = lambda number: number in (39, 40)
         self.native_machine, self.on_battery = lambda: 0x8664, lambda: None
 
@@ -89,6 +103,34 @@ def test_windows_without_a_page_file(tmp_path, left, status):
     assert injected("windows", tmp_path, win32=api)[1]["memory.commit"].status == status
 
 
+DESKTOP = b"".join(core(3 << 2 * n) for n in range(6)) + package_and_node(0, (0, 0xFFF))
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate", "quota"),
+    [
+        (0x5, 1666, 2),  # a hard cap of 2 CPUs in 12, cut to a whole number
+        (0x5, 1250, 1.5),
+        (0x11, 2500 << 16 | 100, 3),  # a range
+        (0x3, 5, None),  # a weight
+        (0x1, 2500, None),  # no hard cap
+        (0x4, 2500, None),  # not enabled
+        (0x5, 10_000, None),
+        (0, 0, None),
+    ],
+)
+def test_the_cpu_rate_of_a_job_object_is_a_quota(tmp_path, flags, rate, quota):
+    machine, findings = injected("windows", tmp_path, win32=FakeWin32(DESKTOP, job=(flags, rate)))
+    assert machine.cpu_quota == quota
+    assert alarms(findings) == ({"threads.over-quota"} if quota else set())
+
+
+@pytest.mark.parametrize(("container", "fix"), [(2, "docker run --cpus 1"), (None, "job object")])
+def test_fixes_for_a_job_object(tmp_path, container, fix):
+    api = FakeWin32(DESKTOP, job=(0x5, 416), container=container)
+    assert fix in injected("windows", tmp_path, win32=api)[1]["cores.throttled"].fix
+
+
 def test_damaged_processor_records_are_refused_or_read():
     rng, refused = random.Random(6), 0
     for _ in range(500):
@@ -107,7 +149,13 @@ hw.packages: 1
 hw.memsize: 17179869184
 hw.nperflevels: 2
 hw.perflevel0.physicalcpu: 6
+hw.perflevel0.logicalcpu: 6
 hw.perflevel0.l2cachesize: 16777216
+hw.perflevel0.name: Performance
+hw.perflevel1.physicalcpu: 4
+hw.perflevel1.logicalcpu: 4
+hw.perflevel1.l2cachesize: 4194304
+hw.perflevel1.name: Efficiency
 hw.l2cachesize: 4194304
 hw.optional.arm64: 1
 hw.optional.neon: 1
@@ -116,14 +164,36 @@ machdep.cpu.brand_string: Apple M2 Pro
 kern.memorystatus_level: 50
 vm.swapusage: total = 2048.00M  used = 1024.00M  free = 1024.00M  (encrypted)
 """
-VM_STAT = (
-    "Mach Virtual Memory Statistics: (page size of 16384 bytes)\nSwapins:  7.\nSwapouts:  9.\n"
-)
+INTEL = """hw.logicalcpu: 12
+hw.physicalcpu: 6
+hw.memsize: 17179869184
+hw.optional.x86_64: 1
+hw.optional.avx1_0: 1
+hw.optional.avx2_0: 1
+hw.optional.avx512f: 0
+machdep.cpu.brand_string: Intel(R) Core(TM) i7-9750H CPU @ 2.60GHz
+machdep.cpu.leaf7_features: RDWRFSGS TSC_THREAD_OFFSET SGX BMI1 AVX2 SMEP BMI2 ERMS
+vm.swapusage: total = 0.00M  used = 0.00M  free = 0.00M  (encrypted)
+"""
+VM_STAT = """Mach Virtual Memory Statistics: (page size of 16384 bytes)
+Pages free:                               13184.
+"Translation faults":                 912345678.
+Pageins:                                {paged}.
+Pageouts:                                  1200.
+Swapins:                                {swapped}.
+Swapouts:                               {swapped}.
+"""
 
 
-def mac(root, sysctl):
-    outputs = {"sysctl": sysctl, "vm_stat": VM_STAT, "pmset": "Now drawing from 'Battery Power'"}
-    return injected("macos", root, run=lambda program, *_: outputs.get(program.rpartition("/")[2]))
+def mac(root, sysctl, swapping=0):
+    """Mapped files are always being paged in, which is no swapping."""
+    readings = [VM_STAT.format(paged=n * 10**6, swapped=7 + n * swapping) for n in (2, 1)]
+    outputs = {"/usr/sbin/sysctl": sysctl, "/usr/bin/pmset": "Now drawing from 'Battery Power'"}
+
+    def run(program, *_):
+        return readings.pop() if program == "/usr/bin/vm_stat" else outputs.get(program)
+
+    return injected("macos", root, run=run)
 
 
 def test_apple_silicon(tmp_path):
@@ -138,6 +208,33 @@ def test_apple_silicon(tmp_path):
     assert findings["memory.swap"].summary == "swap 2 GiB (disk, 1 GiB used)"
     assert (findings["memory.paging"].status, findings["system.battery"].status) == ("ok", "info")
     assert alarms(findings) == set()
+
+
+def test_a_mac_that_swaps(tmp_path):
+    assert alarms(mac(tmp_path, APPLE, swapping=10**6)[1]) == {"memory.paging"}
+
+
+def test_an_intel_mac(tmp_path):
+    machine, findings = mac(tmp_path, INTEL)
+    assert (machine.arch, machine.physical_cores, machine.performance_cores) == ("x86_64", 6, None)
+    assert (machine.isa["avx2"], machine.isa["avx512"], machine.translated) == (True, False, False)
+    assert (findings["memory.swap"].summary, alarms(findings)) == ("no swap", set())
+
+
+def test_openblas_in_place_of_accelerate():
+    snapshot = Snapshot(
+        Machine("macos", "aarch64"),
+        python=Python(prefix="/env", torch_from_conda=True),
+        libraries={"openblas": Library("loaded")},
+    )
+
+    def fixes(blas):
+        torch = Torch("ok", version="2.8.0", blas=blas, onednn=False)
+        return [f.fix for f in diagnose(replace(snapshot, torch=torch)) if f.id == "torch.build"]
+
+    assert fixes("accelerate") == []  # there, OpenBLAS is numpy's
+    assert fixes("generic") == ["conda install -p /env -c conda-forge 'libblas=*=*accelerate'"]
+    assert fixes("open") == ["python -m pip install --force-reinstall --no-deps torch"]
 
 
 def test_rosetta(tmp_path):

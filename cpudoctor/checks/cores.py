@@ -59,14 +59,16 @@ def budget(case: Case) -> Iterator[Finding]:
     quota, throttled = machine.cpu_quota, machine.throttled_fraction or 0
     if quota and (quota < 1 or throttled >= _OFTEN):
         wanted = int(quota) + 1
+        outside = f"raise the cgroup's quota; under systemd: CPUQuota={wanted * 100}%"
+        if machine.system == "windows":
+            outside = "raise the job object's CPU rate in the program that started this one"
         yield THROTTLED(
             "info",
             f"{throttled:.0%} of this cgroup's periods so far were throttled"
             if throttled >= _OFTEN
             else f"a quota of {quota:g} CPUs throttles even one thread",
             machine.quota_source or "",
-            case.container_fix(f"--cpus {wanted}", f"resources.limits.cpu: {wanted}")
-            or f"raise the cgroup's quota; under systemd: CPUQuota={wanted * 100}%",
+            case.container_fix(f"--cpus {wanted}", f"resources.limits.cpu: {wanted}") or outside,
         )
 
 
@@ -128,7 +130,8 @@ def hybrid(case: Case) -> Iterator[Finding]:
         "info",
         f"{machine.performance_cores} of the {machine.physical_cores} cores are performance cores",
         f"they are CPUs {format_list(machine.performance_cpus)}; time your script on them alone",
-        case.shell.fix(case.threads_fix(number)) + case.shell.separator + trial,
+        _confined_container(case, f"{format_list(fast)} --env OMP_NUM_THREADS={number}")
+        or case.shell.fix(case.threads_fix(number)) + case.shell.separator + trial,
     )
 
 
@@ -144,5 +147,13 @@ def numa(case: Case) -> Iterator[Finding]:
             f"one node has CPUs {largest}; time your script on it alone",
             "cmd /c start /b /wait /node 0 python train.py"
             if case.machine.system == "windows"
-            else case.shell.command("taskset", "-c", largest, "python", "train.py"),
+            else _confined_container(case, largest)
+            or case.shell.command("taskset", "-c", largest, "python", "train.py"),
         )
+
+
+def _confined_container(case: Case, cpus: str) -> str | None:
+    """A pod's spec cannot name CPUs, nor can a Windows container; a mask works in both."""
+    if case.snapshot.system.container == "kubernetes" or case.machine.system == "windows":
+        return None
+    return case.container_fix(f"--cpuset-cpus {cpus}", "")

@@ -190,10 +190,30 @@ def build(case: Case) -> Iterator[Finding]:
     elif (torch.version or "").startswith(("0.", "1.")):
         summary = f"torch {torch.version} is older than 2.0, the first that cpudoctor knows"
         yield BUILD("info", summary, fix=case.install_torch("--upgrade"))
+    yield from _without_accelerate(case)
     if torch.gpu_build and not torch.gpu:
         yield GPU_BUILD(
             "info",
             f"torch is a {torch.gpu_build} build, and finds no GPU",
             "that costs disk space, not speed",
             _reinstall(case),
+        )
+
+
+def _without_accelerate(case: Case) -> Iterator[Finding]:
+    """conda's builds link to OpenBLAS, or to a generic BLAS that is OpenBLAS by default."""
+    blas, python = case.torch.blas, case.snapshot.python
+    openblas = case.snapshot.libraries.get("openblas")
+    if (case.machine.system, case.machine.arch) != ("macos", "aarch64"):
+        return
+    if blas in ("open", "generic") and openblas and openblas.state == "loaded":
+        fix = case.pip("install", "--force-reinstall", "--no-deps", "torch")
+        if blas == "generic" and python and python.torch_from_conda:
+            where = ("-p", python.prefix or "", "-c", "conda-forge")
+            fix = case.shell.command("conda", "install", *where, "libblas=*=*accelerate")
+        yield BUILD(
+            "info",
+            "this torch multiplies matrices with OpenBLAS, not with Apple's Accelerate",
+            "Accelerate uses the matrix units of Apple's CPUs; PyPI's torch is built on it",
+            fix,
         )

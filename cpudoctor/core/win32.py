@@ -34,6 +34,12 @@ class Win32:
         group = self._filled("GetThreadGroupAffinity", "PH6x", self._c.c_void_p(-2))
         return group[1] if group else 0, own.value
 
+    def job_cpu_rate(self) -> bytes | None:
+        """JOBOBJECT_CPU_RATE_CONTROL_INFORMATION of the innermost job that holds this process."""
+        buffer = self._c.create_string_buffer(8)
+        found = self._kernel.QueryInformationJobObject(None, 15, buffer, len(buffer), None)
+        return buffer.raw if found else None
+
     def has_feature(self, number: int) -> bool:
         return bool(self._kernel.IsProcessorFeaturePresent(number))
 

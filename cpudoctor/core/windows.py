@@ -18,6 +18,8 @@ _MACHINES = {0x8664: "x86_64", 0xAA64: "aarch64", 0x014C: "x86"}
 # IsProcessorFeaturePresent also says no to a number that this Windows does not know.
 _FEATURES = {"avx": 39, "avx2": 40, "avx512f": 41, "neon": 19, "sve": 46}
 _MASK = struct.Struct("PH6x")
+# A job's rate control: enabled, with a hard cap or with a range. A weight alone caps nothing.
+_HARD_CAP, _RANGE = 0x1 | 0x4, 0x1 | 0x10
 
 
 @dataclass
@@ -63,6 +65,24 @@ def parse_records(data: bytes) -> Records:
     return records
 
 
+def job_share(data: bytes | None) -> float | None:
+    """The share of all CPUs that a job object may use. `docker run --cpus` sets it."""
+    if data is None:
+        return None
+    flags, rate = struct.unpack("II", data)
+    if flags & _RANGE == _RANGE:
+        rate >>= 16  # the minimum is in the lower half
+    elif flags & _HARD_CAP != _HARD_CAP:
+        return None
+    return rate / 10_000 if 0 < rate < 10_000 else None
+
+
+def _quota(share: float, cpus: int) -> float:
+    """The rate is cut to a whole number, so 2 CPUs of 12 would come back as 1.9992."""
+    exact = share * cpus
+    return float(round(exact)) if abs(round(exact) - exact) < cpus / 10_000 else round(exact, 4)
+
+
 def read_machine(api: Win32, environ: Mapping[str, str]) -> Machine:
     records = parse_records(api.processor_records() or b"")
     online = frozenset(cpu for core in records.cores for cpu in core)
@@ -90,6 +110,7 @@ def read_machine(api: Win32, environ: Mapping[str, str]) -> Machine:
     ]
     model = api.registry(_PROCESSOR_KEY, "ProcessorNameString")
     mhz = api.registry(_PROCESSOR_KEY, "~MHz")
+    share = job_share(api.job_cpu_rate()) if online else None
     return Machine(
         system="windows",
         arch=arch,
@@ -100,5 +121,7 @@ def read_machine(api: Win32, environ: Mapping[str, str]) -> Machine:
         sockets=records.packages or None,
         caches={"l1d" if level == 1 else f"l{level}": size for level, size in own},
         last_level_cache_total=sum(last) or None,
+        cpu_quota=_quota(share, len(online)) if share else None,
+        quota_source=f"the job object's CPU rate is {share:.2%}" if share else None,
         **layout(online, allowed, records.cores, list(filter(None, records.nodes.values())), fast),
     )

@@ -9,6 +9,7 @@ from cpudoctor.core.linux import CPU
 from cpudoctor.core.machine import Machine
 from cpudoctor.model.snapshot import System
 
+_CONTROL_KEY = r"HKEY_LOCAL_MACHINE\SYSTEM\CurrentControlSet\Control"
 _SUPPLIES = "/sys/class/power_supply"
 # A minute of work, in the hundredths of a second that /proc/stat counts.
 _ENOUGH_TICKS = 6000
@@ -16,7 +17,12 @@ _ENOUGH_TICKS = 6000
 
 def read_system(host: Host, machine: Machine) -> System:
     if host.win32:
-        return System(release=platform.version(), on_battery=host.win32.on_battery())
+        engine = "kubernetes" if "KUBERNETES_SERVICE_HOST" in host.environ else "docker"
+        return System(
+            release=platform.version(),
+            container=engine if host.win32.registry(_CONTROL_KEY, "ContainerType") else None,
+            on_battery=host.win32.on_battery(),
+        )
     if host.system == "macos":
         power = host.run("/usr/bin/pmset", "-g", "batt")
         return System(
