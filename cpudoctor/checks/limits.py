@@ -49,7 +49,7 @@ def _lift(case: Case, flag: str, limit: Limit, wanted: int | None, needed: int) 
             case.container_fix(
                 f"--ulimit {name}={value}", f"no field sets this; raise {name} on the node"
             )
-            if flag in "un"
+            if flag != "v"  # Docker has no such option
             else None
         ) or f"the hard limit is too low as well: raise {name} where it is set, such as limits.conf"
     target = min(filter(None, (wanted, limit.hard)), default=None)

@@ -71,6 +71,14 @@ def _tight(memory: Memory) -> bool:
     return _low(ram.available, ram.total) or _low(ram.limit_left, ram.limit)
 
 
+def on_host(case: Case, fix: str) -> str:
+    """A fix to the kernel's settings, which a container cannot change."""
+    engine = case.snapshot.system.container
+    if not engine:
+        return fix
+    return f"on the {'node' if engine == 'kubernetes' else 'host'}: {fix}"
+
+
 def _raise_limit(case: Case) -> str:
     wanted = max(2, -(-2 * (case.snapshot.memory.ram.limit or 0) // _GIB))
     if "SLURM_CPUS_ON_NODE" in case.env:
@@ -151,7 +159,7 @@ def swap(case: Case) -> Iterator[Finding]:
             "warn" if _tight(memory) else "info",
             f"vm.swappiness is {memory.swappiness}, with swap on a disk",
             f"swap is {devices}",
-            "sudo sysctl vm.swappiness=10",
+            on_host(case, "sudo sysctl vm.swappiness=10"),
         )
     else:
         yield SWAP("ok", f"swap {devices}" if devices else "no swap")
@@ -166,6 +174,7 @@ def commit(case: Case) -> Iterator[Finding]:
     fix = "sudo sysctl vm.overcommit_memory=0"
     if case.machine.system == "windows":
         fix = "run SystemPropertiesPerformance; under Advanced, let Windows manage the page file"
+    fix = on_host(case, fix)
     no_page_file = "the page file is turned off" if memory.page_file is False else ""
     if _low(left, limit):
         summary = f"only {size(left)} of the commit limit of {size(limit)} is left"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check, lines
+from cpudoctor.checks.memory import on_host
 from cpudoctor.model.report import Finding
 
 FREQUENCY = Kind(
@@ -42,8 +43,8 @@ _POLICIES = "/sys/devices/system/cpu/cpufreq/policy*"
 _SELF_GOVERNING = ("intel_pstate", "amd-pstate-epp", "amd_pstate_epp")
 
 
-def _write(value: str, files: str) -> str:
-    return f"echo {value} | sudo tee {files}"
+def _write(case: Case, value: str, files: str) -> str:
+    return on_host(case, f"echo {value} | sudo tee {files}")
 
 
 @check(FREQUENCY)
@@ -52,19 +53,20 @@ def frequency(case: Case) -> Iterator[Finding]:
     driver = system.frequency_driver
     if system.governor == "powersave" and driver and driver not in _SELF_GOVERNING:
         summary = f"the powersave governor of {driver} holds the CPU at its lowest frequency"
-        yield FREQUENCY("info", summary, fix=_write("performance", f"{_POLICIES}/scaling_governor"))
+        fix = _write(case, "performance", f"{_POLICIES}/scaling_governor")
+        yield FREQUENCY("info", summary, fix=fix)
     elif system.turbo is False and case.machine.arch == "x86_64":
-        fix = _write("1", "/sys/devices/system/cpu/cpufreq/boost")
+        fix = _write(case, "1", "/sys/devices/system/cpu/cpufreq/boost")
         if driver in ("intel_pstate", "intel_cpufreq"):
-            fix = _write("0", "/sys/devices/system/cpu/intel_pstate/no_turbo")
+            fix = _write(case, "0", "/sys/devices/system/cpu/intel_pstate/no_turbo")
         yield FREQUENCY("info", "turbo frequencies are off", fix=fix)
     # acpi-cpufreq leaves the boost frequencies out of the policy's maximum, and reaches them.
     elif (cap := system.frequency_cap or 1) < (0.6 if driver == "acpi-cpufreq" else 0.9):
         highest = str(round((case.machine.mhz or 10_000) * 1000))
-        fix = _write(highest, f"{_POLICIES}/scaling_max_freq")
+        fix = _write(case, highest, f"{_POLICIES}/scaling_max_freq")
         yield FREQUENCY("info", f"the frequency is capped at {cap:.0%} of the maximum", fix=fix)
     elif system.energy_preference == "power":
-        fix = _write("balance_performance", f"{_POLICIES}/energy_performance_preference")
+        fix = _write(case, "balance_performance", f"{_POLICIES}/energy_performance_preference")
         yield FREQUENCY("info", "the CPU is told to favour power over speed", fix=fix)
     elif system.governor:
         yield FREQUENCY("ok", "no frequency cap")
@@ -98,7 +100,7 @@ def huge_pages(case: Case) -> Iterator[Finding]:
             "info",
             "transparent huge pages are turned off",
             "with them on, time the job with THP_MEM_ALLOC_ENABLE=1",
-            _write("madvise", "/sys/kernel/mm/transparent_hugepage/enabled"),
+            _write(case, "madvise", "/sys/kernel/mm/transparent_hugepage/enabled"),
         )
     elif mode:
         yield HUGE_PAGES("ok", f"huge pages: {mode}")
