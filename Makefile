@@ -2,8 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+IMAGES := $(PYTHON) scripts/images.py
+CPUS := cpu-no-avx cpu-avx cpu-avx2
+LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-annotate --python-version 3.11 \
+	--python-platform x86_64-manylinux_2_28 --custom-compile-command 'make lock' \
+	pyproject.toml containers/requirements.in
 
-.PHONY: check test lint bench docs clean
+.PHONY: check test lint bench docs clean image container-test $(CPUS) lock
 
 check: $(READY)
 	@$(BIN)/cpudoctor check
@@ -22,6 +27,23 @@ bench: $(READY)
 
 docs: $(READY)
 	$(BIN)/cpudoctor explain --markdown > docs/findings.md
+
+image:
+	$(IMAGES) build cpudoctor
+
+container-test:
+	$(IMAGES) build cpudoctor-test
+	$(IMAGES) run cpudoctor-test $(ARGS)
+
+$(CPUS): cpu-%: image
+	$(IMAGES) build cpudoctor-cpu
+	$(IMAGES) run cpudoctor-cpu $* $(ARGS)
+
+lock: $(READY)
+	$(BIN)/python -m pip install --quiet uv
+	$(LOCK) --output-file containers/doctor.lock
+	$(LOCK) containers/test.in --extra test --constraint containers/doctor.lock \
+		--output-file containers/test.lock
 
 clean:
 	rm -rf $(VENV) .tox dist

@@ -11,18 +11,31 @@ REPO = Path(__file__).parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 FOLDER = Path(os.environ.get("CPUDOCTOR_RIGS") or CACHE / "cpudoctor-rigs")
 HAVE_TORCH = importlib.util.find_spec("torch") is not None
+SLOW = ("pwsh", "chromium", "docker-compose", "kubernetes-validate", "buildah")
 
 
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing; see .ci/rigs")
 
 
+def once():
+    """Guards a slow test of another program, which the doctor's Python makes no difference to."""
+    if os.environ.get("CPUDOCTOR_TEST_WITHOUT_TORCH"):
+        pytest.skip("the environment with torch runs this")
+
+
 def program(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}{FOLDER}/pwsh/bin")
-    return found or missing(name)
+    if name in SLOW:
+        once()
+    folders = [
+        os.environ["PATH"],
+        *(f"{FOLDER}/{rig}/bin" for rig in ("pwsh", "validators", "k8s")),
+    ]
+    return shutil.which(name, path=os.pathsep.join(folders)) or missing(name)
 
 
 def path(relative):
+    once()
     return FOLDER / relative if (FOLDER / relative).exists() else missing(relative)
 
 

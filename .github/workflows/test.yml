@@ -1,0 +1,59 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  lint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python -m pip install tox
+      - run: tox -e lint,types
+
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          # The suite drives Linux's tools; test_native.py holds what runs anywhere.
+          - { os: ubuntu-24.04, tests: tests }
+          - { os: ubuntu-24.04-arm, tests: tests/test_native.py }
+          - { os: windows-2025, tests: tests/test_native.py }
+          - { os: macos-15, tests: tests/test_native.py }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - if: matrix.tests == 'tests'
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq zsh fish tcsh qemu-user \
+            libtcmalloc-minimal4 libjemalloc2 libmimalloc2.0
+      - run: python scripts/install_torch.py
+      - run: python -m pip install --editable ".[torch,test]"
+      - run: python -m pytest -n auto ${{ matrix.tests }}
+        env:
+          # A runner lacks some rigs, whose tests then skip.
+          CI: ""
+
+  image:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - run: make image ENGINE=docker
+      - run: docker run --rm --network none --read-only --user 54321 cpudoctor
+      - run: docker compose -f containers/compose.yaml run --rm quota | grep threads.over-quota
