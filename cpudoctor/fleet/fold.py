@@ -112,10 +112,15 @@ def _differing(groups: Sequence[Group]) -> Iterator[Folded]:
         fixes = (d.fix for d in group.differences if d.favours == "reference" and d.fix)
         finding = ranks.DIFFER(
             "warn" if unplanned and _behind(group) else "info",
-            f"unlike {usual.members[0].label} in: {', '.join(facts[:4])}{more}",
+            f"unlike {_inline(usual.members[0].label)} in: {', '.join(facts[:4])}{more}",
             fix=next(fixes, ""),
         )
         yield Folded(finding, group.labels)
+
+
+def _inline(label: str) -> str:
+    """A line end in a file's name must not start a line of the report."""
+    return label.replace("\n", "\\n")
 
 
 def _merge(found: Iterable[Folded]) -> Iterator[Folded]:
@@ -128,7 +133,7 @@ def _merge(found: Iterable[Folded]) -> Iterator[Folded]:
     for first, *rest in alike.values():
         finding = first.finding
         if any(other.finding != finding for other in rest):
-            note = f"the details are those of {first.labels[0]}"
+            note = f"the details are those of {_inline(first.labels[0])}"
             finding = replace(finding, evidence=lines(finding.evidence, note))
         labels = (label for folded in (first, *rest) for label in folded.labels)
         yield Folded(finding, tuple(dict.fromkeys(labels)))

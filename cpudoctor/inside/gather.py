@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import os
 import socket
 import sys
 import time
@@ -70,8 +71,13 @@ def _connect(dist: Any, request: dict[str, Any]) -> Any:
     # torch's own attempts last about twice as long as it is told.
     if not serves and not _wait(listening, seconds):
         raise errors[0]
+    options = {"wait_for_workers": False}
+    # Some builds for Windows default to a server that they lack. torch 2.0 has no such choice.
+    classic = sys.platform == "win32" or os.environ.get("USE_LIBUV") == "0"
+    if classic and "use_libuv" in (dist.TCPStore.__init__.__doc__ or ""):
+        options["use_libuv"] = False
     limit = timedelta(seconds=seconds)
-    store = dist.TCPStore(address, port, request["size"], serves, limit, wait_for_workers=False)
+    store = dist.TCPStore(address, port, request["size"], serves, limit, **options)
     # torchrun's store outlives its workers, with the keys of any earlier check.
     prefix = f"cpudoctor/{request['attempt']}"
     turn = store.add(f"{prefix}/turns of {request['rank']}", 1)
