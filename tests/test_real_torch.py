@@ -1,9 +1,13 @@
 """Faults planted for real, and found by probing the real torch."""
 
+import importlib.util
+import json
 import os
+import platform
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import rigs
@@ -13,6 +17,7 @@ from cpudoctor.core import threads
 from cpudoctor.core.machine import Machine
 
 pytestmark = pytest.mark.usefixtures("torch")
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 DOCTOR = f"{sys.executable} -m cpudoctor"
 # What a shared test machine may truly have, and no test plants.
 AMBIENT = {"memory.shm", "memory.paging", "memory.oom-kills"}
@@ -157,13 +162,46 @@ def test_local_files_that_hide_modules_are_found_without_being_run(doctor, write
     assert sorted(os.listdir("job")) == ["my_random.py", "my_torch.py", "train.py"]
 
 
-def test_torch_2_0_on_llvm_openmp(doctor, two_cpus):
+@pytest.mark.parametrize(("rig", "version"), [("torch20", "2.0."), ("torch214", "2.14.")])
+def test_conda_forge_builds_on_llvm_openmp(doctor, two_cpus, rig, version):
     env = {"KMP_AFFINITY": "granularity=fine,compact,1,0", "GOMP_SPINCOUNT": "0"}
-    result = doctor("check", "--json", "--python", rigs.path("torch20"), env=env, under=two_cpus)
-    assert result.json["torch"]["version"].startswith("2.0")
-    assert result.json["libraries"]["libomp"]["state"] == "loaded"
+    result = doctor("check", "--json", "--python", rigs.path(rig), env=env, under=two_cpus)
+    torch, libraries = result.json["torch"], result.json["libraries"]
+    assert torch["version"].startswith(version) and result.json["python"]["torch_from_conda"]
+    assert (torch["threads"], torch["cpus_after_import"]) == (2, 1)
+    # The environment has a libiomp5.so too, which is a link to libomp.
+    states = [libraries[name]["state"] for name in ("mkl", "onednn", "libomp", "libiomp5")]
+    assert states == ["loaded", "loaded", "loaded", "absent"]
     assert result.alarms - AMBIENT == {"threads.binding"}
     assert "GOMP_SPINCOUNT" in result.finding("env.inert")["summary"]
+
+
+def test_a_preloaded_libgomp_pins_even_the_doctor(doctor, two_cpus):
+    libgomp = next(Path(importlib.util.find_spec("torch").origin).parent.rglob("libgomp*"), None)
+    env = {"LD_PRELOAD": str(libgomp or "libgomp.so.1"), "OMP_PROC_BIND": "true"}
+    found = doctor("check", "--json", env=env, under=two_cpus).finding("cores.restricted")
+    assert (found["status"], found["fix"]) == ("warn", "unset OMP_PROC_BIND")
+
+
+@x86_only
+def test_under_qemu_the_report_says_what_torch_really_got(doctor):
+    result = doctor("check", "--json", under=[rigs.program("qemu-x86_64"), "-cpu", "Nehalem"])
+    torch, found = result.json["torch"], result.finding("cpu.dispatch")
+    assert (torch["state"], torch["capability"], torch["isa"]["avx"]) == ("ok", "DEFAULT", False)
+    assert found["status"] == "warn" and "that torch sees has no AVX at all" in found["evidence"]
+
+
+@x86_only
+@pytest.mark.parametrize(("name", "capability"), [("avx", "DEFAULT"), ("avx2", "AVX2")])
+def test_as_another_cpu(name, capability):
+    rigs.program("qemu-x86_64")
+    command = [rigs.REPO / "containers/as-cpu", name, "--json"]
+    report = json.loads(
+        subprocess.check_output(command, env={**os.environ, "PYTHON": sys.executable})
+    )
+    torch = report["torch"]
+    assert (torch["state"], torch["capability"], torch["output"]) == ("ok", capability, None)
+    assert (torch["isa"]["avx"], torch["isa"]["avx2"]) == (True, name == "avx2")
 
 
 def test_an_overstated_instruction_set_dies_of_sigill(doctor, write):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from cpudoctor.checks.base import Case, Kind, check
 from cpudoctor.core.cpulist import format_list
 from cpudoctor.core.threads import whole_number
+from cpudoctor.core.variables import split_preloads
+from cpudoctor.core.vendors import native_library
 from cpudoctor.core.words import count
 from cpudoctor.model.report import Finding
 
@@ -95,6 +97,15 @@ def restricted(case: Case) -> Iterator[Finding]:
             f"SLURM_CPUS_PER_TASK is not set; {mask}",
             "ask sbatch and srun for more with --cpus-per-task",
         )
+    elif (
+        machine.allowed_cores == 1 and len(allowed) < possible and (names := _binds_at_start(case))
+    ):
+        yield RESTRICTED(
+            "warn",
+            f"every process is pinned to {len(allowed)} of {possible} CPUs as it starts",
+            f"{mask}: LD_PRELOAD loads libgomp, which acts on {' and '.join(names)} at once",
+            case.shell.fix(dict.fromkeys(names)),
+        )
     elif len(allowed) < possible and not on_node:
         everything = machine.cpuset or [cpu for node in machine.node_cpus for cpu in node]
         if machine.system == "windows":
@@ -109,6 +120,16 @@ def restricted(case: Case) -> Iterator[Finding]:
             f"{mask}, inherited from taskset, a launcher or a pinned parent",
             fix,
         )
+
+
+def _binds_at_start(case: Case) -> list[str]:
+    """The variables with which a preloaded libgomp has pinned the doctor itself."""
+    preloads = map(native_library, split_preloads(case.env.get("LD_PRELOAD", ""), "linux"))
+    if not any(native and native.name == "libgomp" for native in preloads):
+        return []
+    if case.setting.word("OMP_PROC_BIND") == "false":
+        return []
+    return [n for n in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY") if n in case.env]
 
 
 @check(HYBRID)

@@ -129,15 +129,21 @@ def dispatch(case: Case) -> Iterator[Finding]:
             "warn",
             summary,
             f"torch's own reading of the CPU finds no {isa.LABELS[best]}: this Python runs under "
-            "an emulator or a debugger that hides it",
+            "an emulator or a debugger that hides it\n"
+            f"the CPU that torch sees has {', '.join(isa.labels(torch.isa)) or 'no AVX at all'}",
             "run Python natively, or give the emulator the host's CPU type",
         )
     else:
         yield DISPATCH(
             "warn" if used == "default" else "info",
             summary,
-            f"torch {torch.version} is old, or was built without those kernels; "
-            "MKL and oneDNN choose their own",
+            lines(
+                f"torch {torch.version} is old, or was built without those kernels; "
+                "MKL and oneDNN choose their own",
+                not seen
+                and used == "default"
+                and "an emulator would do this too; this release does not say which CPU it sees",
+            ),
             case.install_torch("--upgrade"),
         )
 
@@ -164,7 +170,7 @@ def half_in_script(case: Case) -> Iterator[Finding]:
     on_cpu = case.snapshot.run or not case.torch.gpu
     for use in script.half_uses if script and on_cpu else ():
         feature = "bf16" if use.dtype == "bfloat16" else "fp16"
-        if case.machine.isa.get(feature) is False:
+        if (case.torch.isa or case.machine.isa).get(feature) is False:
             yield HALF(
                 "warn",
                 f"{use.place.at} computes in {use.dtype}, which this CPU has to emulate",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
 import platform
 import re
@@ -20,6 +21,10 @@ Send = Callable[..., None]
 
 
 def main(request: dict[str, Any], send: Send) -> None:
+    if request.get("emulator"):
+        again = json.dumps({**request, "emulator": None, "modules_at_start": None})
+        command = [*request["emulator"], sys.executable, *sys.argv[:2], again]
+        os.execv(command[0], command)
     send(
         python={
             "version": platform.python_version(),

@@ -1,5 +1,7 @@
 """Sorts vendor libraries and optional packages into absent, installed, loaded and broken."""
 
+import os
+
 from cpudoctor.core.allocator import find_libraries
 from cpudoctor.core.host import Host
 from cpudoctor.core.vendors import NATIVE, PACKAGES, Native, native_library
@@ -15,6 +17,11 @@ def read_libraries(
 ) -> dict[str, Library]:
     prefix = outcome.facts.get("python", {}).get("prefix")
     installed = find_libraries(host, arch, prefix)
+    if host.live:
+        # conda's libgomp and libiomp5 are only links to LLVM's libomp.
+        real = {name: native_library(os.path.realpath(path)) for name, path in installed.items()}
+        aliases = {name for name, native in real.items() if native and native.name != name}
+        installed = {name: path for name, path in installed.items() if name not in aliases}
     return {
         **{row.name: _native(host, row, installed.get(row.name), torch, outcome) for row in NATIVE},
         **{name: _package(name, torch, outcome) for name in PACKAGES},

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from cpudoctor.core import isa
@@ -16,6 +17,7 @@ from cpudoctor.model.snapshot import Python, Torch
 from cpudoctor.probes.child import Outcome, run_inside
 
 _NOISE_LINES = 6
+_EMULATED_SLOWDOWN = 10
 _STACK_DUMP = re.compile(r"^(Fatal Python error|Timeout \()", re.MULTILINE)
 
 
@@ -32,10 +34,26 @@ def find_python(named: str | None) -> str:
 
 def ask(host: Host, python: str, folder: str | None, timeout: float, packages: bool) -> Outcome:
     spec = importlib.util.find_spec("threadpoolctl")
-    request = {"folder": folder, "packages": packages, "threadpoolctl": spec and spec.origin}
+    request: dict[str, object] = {"folder": folder, "packages": packages}
+    request["threadpoolctl"] = spec and spec.origin
+    if python == sys.executable and (emulator := _own_emulator(host)):
+        request["emulator"], timeout = emulator, timeout * _EMULATED_SLOWDOWN
     outcome = run_inside(python, "torch_probe", request, host.environ, timeout)
     outcome.facts["timeout"] = timeout
     return outcome
+
+
+def _own_emulator(host: Host) -> list[str] | None:
+    """The qemu-user command around this process. What its guest starts would run natively."""
+    if host.system != "linux":
+        return None
+    # qemu hides itself from /proc/self/cmdline, but not from the thread's copy.
+    first, *words = (host.read(f"/proc/self/task/{os.getpid()}/cmdline") or "").split("\0")
+    if not re.fullmatch(r"qemu-x86_64(-static)?", os.path.basename(first)):
+        return None
+    named = (model for flag, model in pairwise(words) if flag in ("-cpu", "--cpu"))
+    program, model = shutil.which(first), next(named, host.environ.get("QEMU_CPU"))
+    return [program, "-cpu", model] if program and model else None
 
 
 def read_python(host: Host, executable: str, outcome: Outcome) -> Python:
