@@ -270,7 +270,7 @@ def test_file_names_stay_text(edited, cli):
     )
     assert "\x1b" not in (text := cli("compare", *files).out) and "\n# h" not in text
     page = MarkdownIt("commonmark").enable("table").render(cli("compare", "--markdown", *files).out)
-    assert "<h3>&lt;b&gt;*x*|```" in page
+    assert "<h3>&lt;b&gt;*x*|```" in page and "<th>&lt;b&gt;*x*|```" in page
     assert not any(tag in page for tag in ("<b>", "<em>", "<h1>"))
 
 

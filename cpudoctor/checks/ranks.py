@@ -79,11 +79,12 @@ def _over_masks(cases: Sequence[Case], masks: list[frozenset[int]]) -> Iterator[
         crowd = [cases[index] for index in inside]
         if _room(cases, masks, crowd[0]) > len(cpus):
             summary = f"{_together(crowd)} on the same {count(len(cpus), 'CPU')}"
-            evidence = f"their masks hold only CPUs {format_list(cpus)}"
+            evidence = f"together, their affinity masks are {format_list(cpus)}"
             yield inside, SHARED_CORES("warn", summary, evidence, _unpin(crowd[0], len(cases)))
         else:
             summary = f"{_together(crowd)} on a node where they have {count(len(cpus), 'CPU')}"
-            yield inside, _oversubscribed(crowd, len(cpus), summary, f"CPUs {format_list(cpus)}")
+            allowed = f"the allowed CPUs are {format_list(cpus)}"
+            yield inside, _oversubscribed(crowd, len(cpus), summary, allowed)
 
 
 def _joined(masks: list[frozenset[int]]) -> list[frozenset[int]]:

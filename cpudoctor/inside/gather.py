@@ -98,8 +98,8 @@ def _roll_call(store: Any, request: dict[str, Any], send: Send) -> list[int]:
         missing = [] if everyone else [r for r in range(size) if not counter(f"here {r}")]
         store.set("missing", json.dumps(missing))
         store.add("decided", 1)
-        if missing:  # the store may end with this process
-            _wait(lambda: counter("told") >= size - len(missing) - 1, 2)
+        # The store may end with this process.
+        _wait(lambda: counter("told") >= size - len(missing) - 1, 2)
         return missing
     if not _wait(lambda: counter("here 0"), seconds):
         return [0]

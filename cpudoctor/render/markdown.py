@@ -32,8 +32,8 @@ def fenced(blocks: Sequence[str]) -> str:
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    cells = [[escape(cell) for cell in row] for row in rows]
-    return tabulate(cells, headers, tablefmt="github", disable_numparse=True)
+    cells = [[escape(cell) for cell in row] for row in (headers, *rows)]
+    return tabulate(cells, "firstrow", tablefmt="github", disable_numparse=True)
 
 
 def escape(text: str) -> str:
