@@ -11,7 +11,16 @@ REPO = Path(__file__).parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 FOLDER = Path(os.environ.get("CPUDOCTOR_RIGS") or CACHE / "cpudoctor-rigs")
 HAVE_TORCH = importlib.util.find_spec("torch") is not None
-SLOW = ("pwsh", "chromium", "docker-compose", "kubernetes-validate", "buildah")
+SLOW = (
+    "pwsh",
+    "zsh",
+    "fish",
+    "tcsh",
+    "chromium",
+    "docker-compose",
+    "kubernetes-validate",
+    "buildah",
+)
 
 
 def missing(what):
