@@ -25,3 +25,11 @@ def shown(value: str) -> str:
     if len(value) > 200:
         value = value[:200] + "..."
     return value if re.fullmatch(r"[\w.,:=/+$\\-]+", value, re.ASCII) else json.dumps(value)
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 99.95:
+        return f"{seconds:.0f} s"
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"

@@ -46,3 +46,8 @@ def layer_norm(elements: int, e: int) -> Cost:
 def adamw(elements: int, e: int) -> Cost:
     """Fused: reads the weight, the gradient and both moments, and writes all but the gradient."""
     return elementwise(elements, 14, 7, e)  # decay 1, moments 3 + 4, denominator 3, update 3
+
+
+def lstm(tokens: int, inputs: int, hidden: int) -> int:
+    """FLOP of one layer in one direction: four gates, their biases and activations, the cell."""
+    return matmul(tokens, 4 * hidden, inputs + hidden, 0).flops + tokens * hidden * 13

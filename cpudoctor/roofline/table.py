@@ -8,6 +8,8 @@ from cpudoctor.roofline.costs import Cost
 
 ELEMENT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 Source = Literal["given", "measured", "estimated"]
+# In the method of a ceiling that is probably too low.
+BUSY = ", on a busy machine"
 _HEAD_DEPTH = 64
 
 
