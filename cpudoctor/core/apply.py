@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from typing import Collection, Mapping
 
@@ -116,6 +117,20 @@ def put_in_environment(changes: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def keep_to(cpus: Collection[int]) -> bool:
+    """Narrows this process's affinity mask, but only if it has all of these CPUs."""
+    if sys.platform == "linux":
+        if set(cpus) < os.sched_getaffinity(0):
+            os.sched_setaffinity(0, cpus)
+            return True
+    elif sys.platform == "win32" and max(cpus) < 64:
+        import ctypes
+
+        mask = ctypes.c_size_t(sum(1 << cpu for cpu in set(cpus)))
+        return bool(ctypes.WinDLL("kernel32").SetProcessAffinityMask(ctypes.c_void_p(-1), mask))
+    return False
 
 
 def tune_allocator(values: Mapping[str, str | None]) -> bool:

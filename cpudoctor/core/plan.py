@@ -7,6 +7,7 @@ from typing import Mapping
 
 from . import allocator, record, threads
 from .detect import Ram
+from .machine import Machine
 from .review import review, settle
 from .setting import Setting
 from .variables import RECORD, VARIABLES, preload_variable, read_count, split_preloads
@@ -36,11 +37,28 @@ class Plan:
     env: dict[str, str | None] = field(default_factory=dict)
     boosts: tuple[str, ...] = ()
     reasons: dict[str, str] = field(default_factory=dict)
+    # From `tune`: the CPUs to keep to, and the cpu, budget and torch that it measured.
+    cpus: tuple[int, ...] = ()
+    tuned_on: dict[str, str] = field(default_factory=dict)
 
     @property
     def count(self) -> int | None:
         """A plan file may give its thread count in either place."""
         return self.threads or read_count("OMP_NUM_THREADS", self.env.get("OMP_NUM_THREADS") or "")
+
+    def misfits(self, here: Mapping[str, str]) -> list[str]:
+        """A warning for each fact that is not as it was when the plan was tuned."""
+        return [
+            f"the plan was tuned with {key} {self.tuned_on[key]}, but here it is {value}; "
+            "it may be slower, so run `cpudoctor tune` again"
+            for key, value in here.items()
+            if self.tuned_on.get(key, value) != value
+        ]
+
+
+def tuned_on(machine: Machine, torch: str | None = None) -> dict[str, str]:
+    facts = {"cpu": machine.model, "budget": machine.budget, "torch": torch}
+    return {key: str(value) for key, value in facts.items() if value}
 
 
 class _Draft:
@@ -99,7 +117,7 @@ def make_plan(
         if name != RECORD and name not in draft.env and own.get(name) != present[name]:
             draft.put(name, own.get(name) or None, "an earlier plan set it", ours=False)
     draft.put(RECORD, record.encode(draft.ours) or None, "so that these are not taken for yours")
-    return Plan(number, draft.env, saved.boosts if saved else (), draft.reasons)
+    return replace(saved or Plan(), threads=number, env=draft.env, reasons=draft.reasons)
 
 
 def _thread_count(

@@ -1,0 +1,1 @@
+"""Small, named changes inside the user's process, one file each."""
