@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from cpudoctor.api.boosting import boost
     from cpudoctor.api.diagnosis import Findings, check
     from cpudoctor.api.memory import (
         MemoryMonitor,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         suspend_mem_monitor,
     )
     from cpudoctor.api.precision import autocast, recommended_autocast
+    from cpudoctor.api.profiler import Profile, profile
     from cpudoctor.api.setup import apply_env, init, physical_cores, report
     from cpudoctor.api.tensors import fast_loader, make_contiguous_
     from cpudoctor.model.report import Finding
@@ -24,21 +26,24 @@ __all__ = [
     "Finding",
     "Findings",
     "MemoryMonitor",
+    "Profile",
     "apply_env",
     "autocast",
+    "boost",
     "check",
     "fast_loader",
     "init",
     "make_contiguous_",
     "mem_report",
     "physical_cores",
+    "profile",
     "recommended_autocast",
     "report",
     "start_mem_monitor",
     "suspend_mem_monitor",
 ]
 # The lightest first.
-_MODULES = ("setup", "precision", "tensors", "memory", "diagnosis")
+_MODULES = ("setup", "precision", "tensors", "boosting", "memory", "diagnosis", "profiler")
 
 
 def __getattr__(name: str) -> object:

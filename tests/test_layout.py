@@ -16,13 +16,15 @@ MAY_IMPORT = {
     "emit": BASICS,
     "model": BASICS,
     "probes": BASICS | {"model", "inside"},
-    "checks": {"core", "model", "emit"},
+    "profiling": {"model", "roofline"},
+    "tuning": {"core", "errors", "model"},
+    "checks": {"core", "model", "emit", "profiling", "roofline"},
     "fleet": {"core", "model", "checks"},
-    "measure": BASICS | {"model", "probes", "roofline"},
+    "measure": BASICS | {"model", "probes", "roofline", "tuning", "watch"},
     "hook": BASICS | {"inside"},
-    "watch": {"core", "model", "probes", "checks"},
-    "api": {"core", "inside", "model", "probes", "checks", "render"},
-    "render": BASICS | {"model", "checks", "roofline"},
+    "watch": {"core", "errors", "inside", "model", "probes", "checks"},
+    "api": BASICS | {"inside", "model", "probes", "checks", "measure", "profiling", "render"},
+    "render": BASICS | {"model", "checks", "roofline", "profiling", "tuning"},
 }
 
 

@@ -22,5 +22,5 @@ for _ in range(WARM_UP + int(sys.argv[1])):
     optimizer.step()
     optimizer.zero_grad()
     seconds.append(time.perf_counter() - began)
-    losses.append(loss.item().hex())
-print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "losses": losses}))
+    losses.append(loss.item())
+print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "result": losses}))

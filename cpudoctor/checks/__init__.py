@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 # Importing a topic registers its checks; this is also the order of the report.
-from cpudoctor.checks import (  # isort: skip
+from cpudoctor.checks import (  # noqa: F401  # isort: skip
     cpu,
     cores,
     threads,
@@ -18,13 +18,13 @@ from cpudoctor.checks import (  # isort: skip
     hook,
     run,
     ranks,
+    profile,
 )
 from cpudoctor.checks.base import CATALOGUE, CHECKS, Case
 from cpudoctor.model.report import WORST_FIRST, Finding
 from cpudoctor.model.snapshot import Snapshot
 
-_MODULES = (cpu, cores, threads, env, script, torch, libs, memory, limits, system, hook, run, ranks)
-TOPICS = tuple(topic.__name__.rpartition(".")[2] for topic in _MODULES)
+TOPICS = tuple(dict.fromkeys(id.partition(".")[0] for id in CATALOGUE))
 __all__ = ["CATALOGUE", "TOPICS", "diagnose", "memory_alarms", "worst_first"]
 
 

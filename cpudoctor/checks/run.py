@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from cpudoctor.checks.base import Case, Kind, check, lines
 from cpudoctor.core.allocator import GLIBC_VARIABLES
+from cpudoctor.core.boosts import BOOSTS
 from cpudoctor.core.vendors import native_library
 from cpudoctor.core.words import count, size
 from cpudoctor.model.report import Finding
@@ -48,6 +49,12 @@ CHURN = Kind(
     "The allocator returns freed tensors to the kernel, which must map and clear them again for "
     "the next step.",
     "Run under the plan, or with `--allocator tcmalloc`.",
+)
+BOOST = Kind(
+    "run.boost",
+    "A boost changed how the program ran, or none of those that were on found anything to change.",
+    "Boosts act only under `run --boost`, a plan that names them, or `cpudoctor.boost(model)`.",
+    "Nothing is wrong. The finding shows how to make the same change in the program itself.",
 )
 
 # Starting up faults each page about once, and converting a model twice or so.
@@ -186,3 +193,14 @@ def churn(case: Case) -> Iterator[Finding]:
             if run.as_is and not tuned
             else "start it with: cpudoctor run --allocator tcmalloc",
         )
+
+
+@check(BOOST)
+def boosts(case: Case) -> Iterator[Finding]:
+    run = case.snapshot.run
+    for name in run.boosts_that_acted if run else ():
+        if name in BOOSTS:
+            effect, by_hand = BOOSTS[name]
+            yield BOOST("info", f"{name}: {effect}", f"by hand: {by_hand}")
+    if run and run.boosts and not run.boosts_that_acted:
+        yield BOOST("info", "no boost found anything to change")

@@ -3,14 +3,33 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
 from cpudoctor import __version__
 from cpudoctor.cli import console
+from cpudoctor.cli.options import (
+    AsJson,
+    AsMarkdown,
+    Boost,
+    Command,
+    DryRun,
+    Fresh,
+    Frozen,
+    Only,
+    PlanFile,
+    PythonExe,
+    ShellName,
+    Skip,
+    Strict,
+    with_plan_options,
+)
 from cpudoctor.errors import Failure
+
+if TYPE_CHECKING:
+    from cpudoctor.core.plan import Options
 
 app = typer.Typer(
     add_completion=False,
@@ -18,55 +37,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-
-def _one_of(flag: str, words: str, help: str) -> object:
-    """A choice that arrives as plain text, in any letter case."""
-
-    def parse(value: str) -> str:
-        if value.lower() not in words.split():
-            raise typer.BadParameter(f"{value!r} is not one of {', '.join(words.split())}")
-        return value.lower()
-
-    return Option(flag, parser=parse, metavar=words.replace(" ", "|"), help=help)
-
-
-Workload = Annotated[
-    str | None, _one_of("--workload", "general lm vision", "The kind of model to plan threads for.")
-]
-Threads = Annotated[
-    int | None, Option(min=1, max=1 << 16, metavar="N", help="Plan this many threads.")
-]
-Processes = Annotated[
-    int | None, Option(min=1, max=1 << 16, metavar="N", help="Divide the CPUs among N processes.")
-]
-WaitPolicy = Annotated[
-    str | None, _one_of("--wait-policy", "active passive", "Whether idle threads spin or sleep.")
-]
-Allocator = Annotated[
-    str | None,
-    _one_of(
-        "--allocator",
-        "auto system glibc tcmalloc jemalloc mimalloc",
-        "auto tunes glibc's; system leaves it alone; the last three are preloaded.",
-    ),
-]
-PlanFile = Annotated[
-    Path | None, Option("--plan", metavar="PLAN.json", help="Start from a saved plan.")
-]
-PythonExe = Annotated[
-    str | None, Option("--python", metavar="EXE", help="Use this Python, not the doctor's own.")
-]
-ShellName = Annotated[
-    str | None,
-    Option("--shell", metavar="sh|fish|csh|powershell|cmd|dotenv", help="Write for this shell."),
-]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only say what would change.")]
-AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown for a bug report.")]
-Strict = Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")]
-Only = Annotated[list[str] | None, Option(metavar="ID", help="Report only this finding or topic.")]
-Skip = Annotated[list[str] | None, Option(metavar="ID", help="Leave out this finding or topic.")]
+_PASSING_ON = {"allow_interspersed_args": False}
 
 
 @app.callback(invoke_without_command=True)
@@ -81,7 +52,9 @@ def _root(
 
 
 @app.command()
+@with_plan_options
 def check(
+    options: "Options",
     as_json: AsJson = False,
     markdown: AsMarkdown = False,
     strict: Strict = False,
@@ -104,19 +77,12 @@ def check(
         Path | None, Option(metavar="FILE", help="Look for late settings in a .py or .ipynb.")
     ] = None,
     shell: ShellName = None,
-    workload: Workload = None,
-    threads: Threads = None,
-    processes: Processes = None,
-    wait_policy: WaitPolicy = None,
-    allocator: Allocator = None,
     plan: PlanFile = None,
 ) -> None:
     """Diagnose this machine and Python environment."""
     from cpudoctor.cli import check as command
     from cpudoctor.cli.view import View
-    from cpudoctor.core.plan import Options
 
-    options = Options(workload, threads, processes, wait_policy, allocator)
     source = command.Source(python, timeout, sysroot, saved, script, all_ranks)
     view = View(as_json, markdown, only or [], skip or [], shell)
     raise typer.Exit(command.run(source, view, options, plan, strict))
@@ -152,44 +118,35 @@ def explain(
 
 
 @app.command("emit-env")
+@with_plan_options
 def emit_env(
+    options: "Options",
     shell: ShellName = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Write the script here.")
     ] = None,
     python: PythonExe = None,
-    workload: Workload = None,
-    threads: Threads = None,
-    processes: Processes = None,
-    wait_policy: WaitPolicy = None,
-    allocator: Allocator = None,
     plan: PlanFile = None,
 ) -> None:
     """Print the plan as a script for your shell."""
     from cpudoctor.cli import emit_env as command
-    from cpudoctor.core.plan import Options
 
-    options = Options(workload, threads, processes, wait_policy, allocator)
     command.run(shell, output, python, options, plan)
 
 
 @app.command("emit-hook")
+@with_plan_options
 def emit_hook(
+    options: "Options",
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Add the hook to this file.")
     ] = None,
-    workload: Workload = None,
-    threads: Threads = None,
-    processes: Processes = None,
-    wait_policy: WaitPolicy = None,
-    allocator: Allocator = None,
     plan: PlanFile = None,
 ) -> None:
     """Print a stand-alone usercustomize.py that applies the plan."""
     from cpudoctor.cli import hook as command
-    from cpudoctor.core.plan import Options
 
-    command.emit(output, Options(workload, threads, processes, wait_policy, allocator), plan)
+    command.emit(output, options, plan)
 
 
 hook = typer.Typer(help="Apply the plan in every start of a Python.", rich_markup_mode=None)
@@ -197,21 +154,16 @@ app.add_typer(hook, name="hook")
 
 
 @hook.command()
+@with_plan_options
 def install(
+    options: "Options",
     python: PythonExe = None,
     dry_run: DryRun = False,
-    workload: Workload = None,
-    threads: Threads = None,
-    processes: Processes = None,
-    wait_policy: WaitPolicy = None,
-    allocator: Allocator = None,
     plan: PlanFile = None,
 ) -> None:
     """Put the hook where this Python loads it, and prove that it does."""
     from cpudoctor.cli import hook as command
-    from cpudoctor.core.plan import Options
 
-    options = Options(workload, threads, processes, wait_policy, allocator)
     raise typer.Exit(command.install(python, dry_run, options, plan))
 
 
@@ -231,24 +183,79 @@ def uninstall(python: PythonExe = None, dry_run: DryRun = False) -> None:
     command.uninstall(python, dry_run)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(context_settings=_PASSING_ON)
+@with_plan_options
 def run(
-    words: Annotated[list[str] | None, Argument(metavar="-- COMMAND...")] = None,
+    options: "Options",
+    words: Command = None,
+    boost: Boost = False,
+    frozen: Frozen = False,
     as_is: Annotated[bool, Option("--as-is", help="Only watch; apply no plan.")] = False,
     report: Annotated[Path | None, Option(metavar="FILE", help="Save the report as JSON.")] = None,
-    workload: Workload = None,
-    threads: Threads = None,
-    processes: Processes = None,
-    wait_policy: WaitPolicy = None,
-    allocator: Allocator = None,
     plan: PlanFile = None,
 ) -> None:
     """Run a command under the plan, and report what went wrong inside it."""
     from cpudoctor.cli import run as command
-    from cpudoctor.core.plan import Options
+    from cpudoctor.core.boosts import chosen
 
-    options = Options(workload, threads, processes, wait_policy, allocator)
-    command.run(words or [], options, plan, as_is, report)
+    command.run(words or [], options, plan, chosen(boost, frozen), as_is, report)
+
+
+@app.command(context_settings=_PASSING_ON)
+@with_plan_options
+def profile(
+    options: "Options",
+    words: Command = None,
+    steps: Annotated[
+        int | None, Option(min=1, max=10**9, metavar="N", help="End the program after N steps.")
+    ] = None,
+    report: Annotated[
+        list[Path] | None, Option(metavar="FILE.json|FILE.html", help="Save the whole profile.")
+    ] = None,
+    as_json: AsJson = False,
+    fresh: Fresh = False,
+    boost: Boost = False,
+    frozen: Frozen = False,
+    plan: PlanFile = None,
+) -> None:
+    """Draw the roofline of your own program.
+
+    It runs as it is, unless you give --boost, --plan or one of the plan's options.
+    """
+    from cpudoctor.cli import profile as command
+    from cpudoctor.core.boosts import chosen
+
+    boosts, output = chosen(boost, frozen), command.Output(report or [], as_json)
+    raise typer.Exit(command.run(words or [], options, plan, boosts, steps, fresh, output))
+
+
+@app.command(context_settings=_PASSING_ON)
+@with_plan_options
+def tune(
+    options: "Options",
+    words: Command = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="PLAN.json", help="Write the plan here.")
+    ] = None,
+    budget: Annotated[float, Option(metavar="SECONDS", help="How long it may take.")] = 180,
+    metric: Annotated[
+        str | None, Option(metavar="REGEX", help="Read the command's own figure from its output.")
+    ] = None,
+    higher: Annotated[bool, Option("--higher-is-better", help="The metric is a speed.")] = False,
+    bf16: Annotated[bool, Option("--allow-bf16", help="Also try this lower precision.")] = False,
+    frozen: Frozen = False,
+    as_json: AsJson = False,
+    plan: PlanFile = None,
+) -> None:
+    """Find the fastest plan for a command by running it many times.
+
+    Without a command, it tunes a built-in workload. The plan options that you give stay fixed.
+    """
+    from cpudoctor.cli import tune as command
+    from cpudoctor.core.boosts import chosen
+
+    request = command.Request(budget, metric, higher, bf16, output, as_json)
+    raise typer.Exit(command.run(words or [], options, plan, chosen(True, frozen), request))
 
 
 @app.command()
@@ -262,7 +269,8 @@ def roofline(
     dtype: Annotated[
         str, Option(metavar="float64|float32|float16|bfloat16", help="The element type.")
     ] = "float32",
-    fresh: Annotated[bool, Option("--fresh", help="Measure again.")] = False,
+    fresh: Fresh = False,
+    plot: Annotated[Path | None, Option(metavar="FILE.svg|FILE.png", help="Draw it.")] = None,
     python: PythonExe = None,
     as_json: AsJson = False,
 ) -> None:
@@ -273,7 +281,7 @@ def roofline(
     from cpudoctor.cli import roofline as command
 
     given = command.given_ceilings(peak_tflops, bandwidth_tbps, bandwidth_gbps)
-    command.run(given, (m, n, k), dtype, fresh, python, as_json)
+    command.run(given, (m, n, k), dtype, fresh, python, as_json, plot)
 
 
 def main() -> NoReturn:

@@ -4,7 +4,10 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TextIO
+
+from cpudoctor.errors import BadInput
 
 
 def show(text: str) -> None:
@@ -24,6 +27,12 @@ def note(text: str) -> None:
     from cpudoctor.render.summary import printable
 
     aside("cpudoctor: " + printable(text).replace("\n", " ") + "\n")
+
+
+def require_writable(path: Path | None) -> None:
+    """Found out now, and not after an hour of work."""
+    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise BadInput(f"cannot write {path}")
 
 
 def wants_colour(stream: TextIO | None) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cpudoctor import emit
 from cpudoctor.cli import console, shared
+from cpudoctor.core.cpulist import format_list
 from cpudoctor.core.host import Host
 from cpudoctor.core.plan import Options
 from cpudoctor.core.words import count
@@ -26,6 +27,7 @@ def run(
     shell, why = _choose(host, named, file)
     saved = shared.plan_file(plan_path)
     find_python(python)
+    shared.compare_torch(saved, python)
     snapshot = shared.with_options(survey_for_plan(host, Target(python)), options, saved)
     plan = shared.plan_for(snapshot)
     # Bytes, so that Windows does not put carriage returns into a script for sh.
@@ -42,7 +44,12 @@ def run(
             f"{plan.threads * processes} threads are more than the budget of {count(budget, 'CPU')}"
         )
     if plan.boosts:
-        console.note("a script cannot apply the plan's boosts: " + ", ".join(plan.boosts))
+        console.note(
+            f"a script cannot apply the plan's boosts: {', '.join(plan.boosts)}; "
+            "`run --plan` and `hook install --plan` can"
+        )
+    if plan.cpus:
+        console.note(f"a script cannot keep the job to the plan's CPUs, {format_list(plan.cpus)}")
     load = shell.how_to_load(file, sys.argv[2:])
     console.note(f"wrote {shell.name}, because {why}. Load it with: {load}")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from cpudoctor.cli import console, shared
 from cpudoctor.core.allocator import PRELOADED
 from cpudoctor.core.plan import Options, Plan
+from cpudoctor.core.variables import preload_variable
 from cpudoctor.core.words import count
 from cpudoctor.errors import BadInput, Failure
 from cpudoctor.hook import install as steps
@@ -31,7 +32,7 @@ def emit(output: Path | None, options: Options, plan: Path | None) -> None:
 
 
 def install(python: str | None, dry_run: bool, options: Options, plan: Path | None) -> int:
-    saved, executable = _plan(options, plan), find_python(python)
+    saved, executable = _plan(options, plan, python), find_python(python)
     hook, _ = _ask(executable)
     home = Path(hook.home or "")
     if home.name == "usercustomize.py" and not hook.user_site:
@@ -66,12 +67,16 @@ def status(python: str | None, ignoring: tuple[str, ...] = ()) -> int:
     return 0 if hook.active and threads is not None else 1
 
 
-def _plan(options: Options, plan: Path | None) -> Plan | None:
+def _plan(options: Options, plan: Path | None, python: str | None = None) -> Plan | None:
     if options.allocator in PRELOADED:
         raise BadInput(
             f"a hook starts too late to preload {options.allocator}; use run or emit-env"
         )
-    return shared.plan_file(plan)
+    saved = shared.plan_file(plan)
+    shared.compare_torch(saved, python)
+    if saved and any(saved.env.get(preload_variable(system)) for system in ("linux", "macos")):
+        console.note("a hook starts too late for the plan's preloaded library; `run --plan` has it")
+    return saved
 
 
 def _take(todo: list[steps.Step], dry_run: bool) -> None:

@@ -1,17 +1,17 @@
+from collections.abc import Callable
+from pathlib import Path
+
 from cpudoctor.cli import console
-from cpudoctor.errors import BadInput
+from cpudoctor.errors import BadInput, Failure
+from cpudoctor.files import write_atomically
 from cpudoctor.model.documents import dumps
+from cpudoctor.render import chart, chart_svg
 from cpudoctor.render import roofline as render
 from cpudoctor.roofline.table import ELEMENT_BYTES, Ceiling, common_operators
 
 _ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # From a microcontroller to well beyond any rack of accelerators.
 _PLAUSIBLE = {"peak": (1e6, 1e18), "bandwidth": (1e6, 1e17)}
-_STAGES = {
-    "import": "importing torch",
-    "peak": "measuring peak FLOP/s",
-    "bandwidth": "measuring memory bandwidth",
-}
 
 
 def given_ceilings(
@@ -40,29 +40,33 @@ def run(
     fresh: bool,
     python: str | None,
     as_json: bool,
+    plot: Path | None,
 ) -> None:
     name = dtype.lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name not in ELEMENT_BYTES:
         raise BadInput(f"--dtype: {dtype!r} is not one of {', '.join(ELEMENT_BYTES)}")
-    wanted = [ceiling for ceiling in _PLAUSIBLE if ceiling not in given]
-    ceilings = {**given, **(_measure(wanted, name, fresh, python) if wanted else {})}
+    draw = _painter(plot) if plot else None
+    ceilings = dict(given)
+    if wanted := [ceiling for ceiling in _PLAUSIBLE if ceiling not in given]:
+        from cpudoctor.cli.measuring import bench
+
+        with bench(python) as machine:
+            ceilings.update(machine.ceilings(wanted, name, fresh))
     table = common_operators(ceilings["peak"], ceilings["bandwidth"], name, *sizes)
+    if plot and draw:
+        write_atomically(plot, draw(chart.of_roofline(table)))
     console.show(dumps(render.document(table)) if as_json else render.render(table))
 
 
-def _measure(wanted: list[str], dtype: str, fresh: bool, python: str | None) -> dict[str, Ceiling]:
-    from cpudoctor.core.host import Host
-    from cpudoctor.measure.ceilings import Bench
-    from cpudoctor.probes.collect import survey
-    from cpudoctor.probes.torch import find_python
-
-    host, executable = Host(), find_python(python)
-    with console.progress() as update:
-
-        def on_stage(stage: str) -> None:
-            if stage in _STAGES:
-                update(_STAGES[stage])
-
-        bench = Bench(survey(host), host.environ, executable, on_stage, console.note)
-        return bench.ceilings(wanted, dtype, fresh)
+def _painter(path: Path) -> Callable[[chart.Chart], bytes]:
+    if path.suffix.lower() not in (".svg", ".png"):
+        raise BadInput(f"--plot {path}: the name must end in .svg or .png")
+    console.require_writable(path)
+    if path.suffix.lower() == ".svg":
+        return lambda picture: chart_svg.draw(picture).encode()
+    try:
+        from cpudoctor.render import chart_png
+    except ImportError as error:
+        raise Failure("a PNG needs matplotlib: pip install matplotlib; SVG does not") from error
+    return chart_png.draw

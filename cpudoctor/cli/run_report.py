@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cpudoctor.checks import diagnose
 from cpudoctor.cli import console, shared
@@ -35,10 +36,9 @@ class Reporter:
     def _warn(self, finding: Finding) -> None:
         console.aside(f"cpudoctor: {finding_text(finding, self._colour)}\n")
 
-    def conclude(
-        self, program: str, as_is: bool, status: int, seconds: float, file: Path | None
-    ) -> None:
-        snapshot = self.observer.finish(Run(program, as_is, seconds=seconds), status)
+    def conclude(self, status: int, file: Path | None, **facts: Any) -> None:
+        """`facts` are the fields of the Run that only the launcher knows."""
+        snapshot = self.observer.finish(Run(**facts), status)
         snapshot = replace(
             snapshot, shell=self._shell, options=self._options, plan_file=self._saved
         )

@@ -1,19 +1,25 @@
 """Wiring that several commands share."""
 
+import contextlib
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from cpudoctor import emit
 from cpudoctor.cli import console
+from cpudoctor.core.boosts import BOOSTS
 from cpudoctor.core.host import Host
-from cpudoctor.core.plan import Options, Plan, PlanError, make_plan
+from cpudoctor.core.plan import Options, Plan, PlanError, make_plan, tuned_on
 from cpudoctor.core.variables import VARIABLES
 from cpudoctor.core.words import shown
 from cpudoctor.emit.shell import Shell
 from cpudoctor.errors import BadInput, Failure
 from cpudoctor.model.documents import read_plan
 from cpudoctor.model.snapshot import Snapshot
+from cpudoctor.probes.child import run_inside
+from cpudoctor.probes.collect import survey
 from cpudoctor.probes.shell import parent_shell
+from cpudoctor.probes.torch import find_python
 
 
 def named_shell(name: str) -> Shell:
@@ -33,12 +39,28 @@ def users_shell(host: Host) -> tuple[Shell, str]:
 
 
 def plan_file(path: Path | None) -> Plan | None:
-    plan = read_plan(path) if path else None
-    for name, value in plan.env.items() if plan else ():
+    if path is None:
+        return None
+    plan = read_plan(path)
+    for name in plan.boosts:
+        if name not in BOOSTS:
+            console.note(f"{path}: this cpudoctor has no boost called {shown(name)}")
+    for warning in plan.misfits(tuned_on(survey(Host()).machine)) if plan.tuned_on else ():
+        console.note(warning)
+    for name, value in plan.env.items():
         row = VARIABLES.get(name)
         if row and value is not None and not row.accepts(value):
             console.note(f"{path}: {name}={shown(value)}, but {row.reader} expects {row.expects}")
     return plan
+
+
+def compare_torch(plan: Plan | None, python: str | None) -> None:
+    """For the commands that know which Python the plan is for."""
+    if plan and "torch" in plan.tuned_on:
+        with contextlib.suppress(OSError):
+            asked = run_inside(find_python(python), "kernels", {"task": "identify"}, os.environ, 30)
+            for warning in plan.misfits({"torch": asked.facts.get("torch") or "not installed"}):
+                console.note(warning)
 
 
 def with_options(snapshot: Snapshot, options: Options, saved: Plan | None) -> Snapshot:

@@ -81,15 +81,18 @@ def hook_source(options: Options, saved: Plan | None, planner: str | None = None
         settings=literal.replace("\n", "\n" + " " * 15),
         trigger=textwrap.indent((_PACKAGE / "inside" / "trigger.py").read_text("ascii"), "    "),
         names=TRIGGERS,
-        sources=(f"    {elsewhere}" if planner else planner_source("    "))
+        sources=(f"    {elsewhere}" if planner else planner_source(saved, "    "))
         + "    return sources\n",
     )
 
 
-def planner_source(indent: str = "") -> str:
+def planner_source(saved: Plan | None, indent: str = "") -> str:
     """Statements that fill the dict `sources`. A package's source is empty."""
     packages = dict.fromkeys(("_cpudoctor", "_cpudoctor.core", "_cpudoctor.inside"), "")
     modules = _modules("cpudoctor.inside.hook", {})
+    if saved and saved.boosts:
+        packages["_cpudoctor.inside.boosts"] = ""
+        _modules("cpudoctor.inside.boosts.engine", modules)
     entries = (f"{indent}sources['_{name}'] = r'''\n{text}'''\n" for name, text in modules.items())
     return "\n".join([f"{indent}sources = {packages!r}\n", *entries, ""])
 

@@ -59,7 +59,7 @@ def installation(home: Path, options: Options, saved: Plan | None) -> Iterator[S
     if home.stem != MODULE:
         yield patch(home, hook_source(options, saved))
         return
-    yield Step(home.with_stem(_PLANNER), planner_source().encode())
+    yield Step(home.with_stem(_PLANNER), planner_source(saved).encode())
     yield patch(home, hook_source(options, saved, _PLANNER))
     yield from (Step(home.with_suffix(end), line.encode()) for end, line in _STARTERS.items())
 

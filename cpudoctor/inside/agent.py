@@ -1,4 +1,4 @@
-"""Starts the hook and the watcher in each Python under `cpudoctor run`.
+"""Starts our part in each Python under `run`, `profile` or `tune`.
 
 Annotations are text, and the heavy imports wait, since many of these never import torch.
 """
@@ -11,6 +11,22 @@ from .trigger import Trigger, start_hook
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+
+class _Task:
+    """Starts the profiler or the stopwatch once torch has loaded."""
+
+    def before(self, name: str) -> None:
+        pass
+
+    def after(self, name: str, loaded: bool) -> None:
+        import importlib
+        import json
+
+        if loaded:
+            request = json.loads(os.environ["CPUDOCTOR_TASK"])
+            task = importlib.import_module("." + request["module"], __package__)
+            task.start(sys.modules["torch"], request)
 
 
 def start() -> None:
@@ -31,10 +47,17 @@ def start() -> None:
 
     if settings:
         start_hook(tuple(modules.split()), hook)
+    if "CPUDOCTOR_TASK" in os.environ:
+        Trigger(("torch",), _Task).install()
     if not events:
         return
-    with open(os.open(events, os.O_WRONLY | os.O_APPEND), "ab") as file:
-        file.write(b'{"started": true, "pid": %d}\n' % os.getpid())
+
+    def write(event: str) -> None:
+        with open(os.open(events, os.O_WRONLY | os.O_APPEND), "ab") as file:
+            file.write(b'{%s, "pid": %d}\n' % (event.encode(), os.getpid()))
+
+    write('"started": true')
+    vars(sys)["_cpudoctor_boosts"] = {"tell": lambda name: write(f'"boost": "{name}"')}
     trigger = Trigger(("numpy", "torch"), watcher)
     trigger.install()
     putenv = os.putenv

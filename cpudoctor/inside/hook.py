@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from typing import Any
 
-from ..core.apply import Application, prepare, put_in_environment, tune_allocator
+from ..core.apply import Application, keep_to, prepare, put_in_environment, tune_allocator
+from ..core.detect import read_machine
 from ..core.host import Host
-from ..core.plan import Options, Plan
+from ..core.plan import Options, Plan, tuned_on
 from .adapters import Accelerator
 from .say import is_set, say
 
 
 class Hook:
     def __init__(self, settings: dict[str, Any], trigger: object) -> None:
+        plan = settings["plan"] or {}
+        self._boosts = (*settings.get("boosts", ()), *plan.get("boosts", ()))
+        # Now, while a stand-alone hook can still import, and by name, so that it is bundled only
+        # with a plan that has boosts.
+        self._engine = self._boosts and importlib.import_module(".boosts.engine", __package__)
         self._options = Options(**settings["options"])
         self._saved = Plan(**settings["plan"]) if settings["plan"] else None
         # `run` reports at the end instead, and a worker would only repeat its parent.
@@ -47,6 +54,7 @@ class Hook:
         try:
             if loaded:
                 self._confirm(sys.modules["torch"])
+                self._boost(sys.modules["torch"])
         finally:
             self._accelerator.after_torch(loaded)
 
@@ -60,6 +68,8 @@ class Hook:
         )
 
     def _apply(self, name: str) -> None:
+        if self._saved and self._saved.cpus and keep_to(self._saved.cpus):
+            self._tell("kept to the plan's CPUs")
         self._applied = applied = prepare(Host(), self._options, self._saved)
         put_in_environment(applied.changes)
         self._written.update(applied.changes)
@@ -81,6 +91,16 @@ class Hook:
         onednn = torch.backends.mkldnn
         state = "on" if onednn.is_available() and onednn.enabled else "off"
         self._tell(f"torch has {torch.get_num_threads()} thread(s); oneDNN is {state}")
+
+    def _boost(self, torch: Any) -> None:
+        if self._saved and self._saved.tuned_on:
+            # `run` has compared the machine already.
+            here = {} if self._reported else tuned_on(read_machine(Host()))
+            for difference in self._saved.misfits({**here, "torch": str(torch.__version__)}):
+                self._warn(difference)
+        if self._engine:
+            self._engine.booster(torch, self._boosts).everywhere = True
+            self._tell("turned on " + ", ".join(self._boosts))
 
     def _warn(self, text: str) -> None:
         if text not in self._said and not self._worker:

@@ -10,10 +10,13 @@ import time
 from functools import partial
 from typing import Any, Callable
 
+from .contention import Contention
+
 Send = Callable[..., None]
 # A longer call means an emulated type; a larger size would only take time.
 _LONG_CALL = 0.02
 _ROUNDS = 3
+_ROW = 512
 
 
 def main(request: dict[str, Any], send: Send) -> None:
@@ -21,14 +24,16 @@ def main(request: dict[str, Any], send: Send) -> None:
         send(torch=_torch_version())
     elif request["task"] == "copy":
         send(stage="bandwidth")
-        send(bandwidth=_plain_bandwidth(request))
+        send(bandwidth=(*_plain_bandwidth(request), 0))
     else:
         send(stage="import")
         torch: Any = importlib.import_module("torch")
-        for name, measure in (("peak", _peak), ("bandwidth", _bandwidth)):
-            if name in request["wanted"]:
-                send(stage=name)
-                send(**{name: measure(torch, request)})
+        for name, details in request["wanted"].items():
+            stage = "peak" if "dtype" in details else "bandwidth"
+            send(stage=stage)
+            measure = _peak if stage == "peak" else _bandwidth
+            contention = Contention()
+            send(**{name: (*measure(torch, {**request, **details}), max(contention.shares()))})
 
 
 def _torch_version() -> str | None:
@@ -110,15 +115,29 @@ def _peak(torch: Any, request: dict[str, Any]) -> tuple[float, str]:
 def _bandwidth(torch: Any, request: dict[str, Any]) -> tuple[float, str]:
     torch.set_num_threads(max(request["threads"]))
     # The threads touch their own parts first, which places each on its thread's NUMA node.
-    whole = torch.ones(request["bytes"] // 24 * 6, dtype=torch.float32)
+    whole = torch.ones(max(1, request["bytes"] // (6 * 4 * _ROW)) * 6 * _ROW, dtype=torch.float32)
     moved = whole.numel() * 4.0
     source, target = whole.chunk(2)
     a, b, out = whole.chunk(3)
+    matrix = whole.view(-1, _ROW)
+    sums = torch.empty(len(matrix))
     kernels = {
         "sum": (whole.sum, moved),
         "copy": (partial(target.copy_, source), moved),
         "add": (partial(torch.add, a, b, out=out), moved),
+        "matrix-vector product": (partial(torch.mv, matrix, torch.ones(_ROW), out=sums), moved),
     }
+    if request.get("in_place"):
+        kernels = {
+            "negation in place": (whole.neg_, 2 * moved),
+            "add in place": (partial(target.add_, source), 1.5 * moved),
+            "fill": (whole.zero_, moved),
+        }
+    elif request.get("private"):
+        # One call on so little would time the call. Here each thread reads it again and again.
+        part = whole[: whole.numel() // max(request["threads"])]
+        again = part.expand(max(16, (1 << 24) // len(part)), -1)
+        kernels["repeated sum"] = (partial(again.sum, 1), again.numel() * 4.0)
     return _best(kernels, request, torch.set_num_threads)
 
 

@@ -62,6 +62,19 @@ def caller() -> Caller:
     )
 
 
+def users_line() -> str | None:
+    """The innermost line of the user's own code. Quicker than `caller`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        file = frame.f_code.co_filename
+        installed = "site-packages" in file or "dist-packages" in file
+        theirs = not installed and not file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_"))
+        if theirs and _module(frame).partition(".")[0] not in (*_OUR_PACKAGES, "torch"):
+            return _line(frame)
+        frame = frame.f_back
+    return None
+
+
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from platformdirs import user_cache_path
 from cpudoctor.errors import Failure
 from cpudoctor.files import read_json, write_atomically
 from cpudoctor.model.decode import Mismatch, decode
-from cpudoctor.roofline.table import Ceiling
+from cpudoctor.roofline.table import BUSY, Ceiling
 
+_BUSY_SECONDS = 300
 _MAX_BYTES = 1 << 12
 
 
@@ -24,10 +26,11 @@ def _path(key: object) -> Path:
 
 
 def load(key: object) -> Ceiling | None:
-    """A damaged entry is as good as none."""
-    with contextlib.suppress(Failure, Mismatch):
+    """A damaged entry is as good as none, and one from a busy machine lasts for minutes."""
+    with contextlib.suppress(Failure, Mismatch, OSError):
         ceiling = decode(Ceiling, read_json(_path(key), _MAX_BYTES))
-        if ceiling.value >= 1 and ceiling.source == "measured":
+        stale = BUSY in ceiling.method and time.time() - _path(key).stat().st_mtime > _BUSY_SECONDS
+        if ceiling.value >= 1 and ceiling.source == "measured" and not stale:
             return ceiling
     return None
 

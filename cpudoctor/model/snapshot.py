@@ -247,6 +247,9 @@ class Run:
     churn: Churn | None = None
     # The thread counts of processes that were busy at the same time, at the worst.
     crowd: tuple[int, ...] = ()
+    # The boosts that were turned on, and those that found something to change.
+    boosts: tuple[str, ...] = ()
+    boosts_that_acted: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

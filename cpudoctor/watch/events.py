@@ -35,6 +35,7 @@ class Events:
         self._changes: dict[ThreadChange, int] = {}
         self._forks: dict[str, Place] = {}
         self._safe_forks: dict[str, None] = {}
+        self._boosts: dict[str, None] = {}
         self._churn: Churn | None = None
         self._watched = self._workers = False
 
@@ -86,6 +87,8 @@ class Events:
             _keep(self._forks, event["fork"]["at"], decode(Place, event["fork"]))
         elif "safe_fork" in event:
             _keep(self._safe_forks, event["safe_fork"], None)
+        elif "boost" in event:
+            _keep(self._boosts, decode(str, event["boost"]), None)
         elif "churn" in event:
             churn = decode(Churn, event["churn"])
             if self._churn is None or churn.page_faults > self._churn.page_faults:
@@ -115,6 +118,7 @@ class Events:
             forks=self.forks,
             data_loader_workers=self._workers,
             churn=self._churn,
+            boosts_that_acted=tuple(self._boosts),
         )
 
 

@@ -54,7 +54,10 @@ class _Witness:
 
 
 def run_command(
-    command: Sequence[str], env: Mapping[str, str], on_start: Callable[[int], None]
+    command: Sequence[str],
+    env: Mapping[str, str],
+    on_start: Callable[[int], None],
+    stdout: int | None = None,
 ) -> int:
     """The exit status, or minus the signal. Raises OSError if the command cannot be started."""
     witness: _Witness | None = None
@@ -78,7 +81,7 @@ def run_command(
         for number, handler in previous.items():
             if handler != signal.SIG_IGN:
                 signal.signal(number, forward)
-        child = subprocess.Popen(command, env=env, close_fds=False)
+        child = subprocess.Popen(command, env=env, stdout=stdout, close_fds=False)
         for number in previous:
             signal.signal(number, forward)
         witness = None if sys.platform == "win32" else _Witness()

@@ -1,0 +1,100 @@
+"""`profile` for a block of code."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from cpudoctor.api.base import import_torch
+from cpudoctor.api.diagnosis import Findings
+from cpudoctor.checks.profile import Advice, advise
+from cpudoctor.core.host import Host
+from cpudoctor.errors import BadInput, Failure
+from cpudoctor.files import write_atomically
+from cpudoctor.inside.profiler.session import Session
+from cpudoctor.measure.ceilings import Bench
+from cpudoctor.probes.collect import survey
+from cpudoctor.profiling import analysis
+from cpudoctor.profiling.recording import Recording, read_recording
+from cpudoctor.render import profile_files, profile_page, profile_text
+
+
+class Profile:
+    """The roofline of a block that has ended. It prints as a report, and is a page in a notebook.
+
+    Its first use measures the ceilings, in a new process, unless they are cached.
+    """
+
+    _recording: Recording | None = None
+
+    @property
+    def findings(self) -> Findings:
+        """The largest saving first."""
+        return Findings(advice.finding for advice in self._judged[1])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `cpudoctor profile --json` prints."""
+        return profile_files.document(*self._judged)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .json or an .html file."""
+        try:
+            write = profile_files.writer(Path(path))
+        except BadInput as error:
+            raise ValueError(str(error)) from None
+        text = write(*self._judged)
+        try:
+            write_atomically(Path(path), text.encode())
+        except Failure as error:
+            raise OSError(str(error)) from None
+
+    def __repr__(self) -> str:
+        if not (self._recording and self._recording.operators):
+            return f"<cpudoctor.Profile: {self._obstacle}>"
+        return profile_text.render(*self._judged, colour=False)
+
+    def _repr_html_(self) -> str | None:
+        if not (self._recording and self._recording.operators):
+            return None
+        page = escape(profile_page.render(*self._judged))
+        size = "width:100%;height:720px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{size}" srcdoc="{page}"></iframe>'
+
+    @property
+    def _obstacle(self) -> str:
+        return "the block ran no operator" if self._recording else "the block has not ended"
+
+    @cached_property
+    def _judged(self) -> tuple[analysis.Profile, list[Advice]]:
+        recording, host = self._recording, Host()
+        if not (recording and recording.operators):
+            raise RuntimeError(f"there is no profile: {self._obstacle}")
+        program = recording.program
+        bench = Bench(survey(host), host.environ, sys.executable, _skip, _skip, program.threads)
+        try:
+            roofs = bench.roofs(analysis.precisions(recording), program.torch, fresh=False)
+        except Failure as error:
+            raise RuntimeError(str(error)) from None
+        judged = analysis.analyse(recording, roofs)
+        return judged, advise(judged)
+
+
+def _skip(_: str) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Profiles the block's steps. If there are several, the first is left out as warm-up."""
+    result, session = Profile(), Session(import_torch())
+    session.open()
+    try:
+        yield result
+    finally:
+        session.close()
+        session.finish()
+        result._recording = read_recording(session.results())

@@ -1,0 +1,63 @@
+"""An operator's arguments: as a quick key at each call, and as JSON at the first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_CONSTANTS = (bool, int, str, type(None))
+
+
+def careful_key(torch: Any, value: Any) -> Any:
+    """For what the recorder's quick key cannot read: lists, subclasses, sparse and nested."""
+    if isinstance(value, torch.Tensor):
+        if value.is_nested or value.layout != torch.strided:
+            return str(describe(torch, value))
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, (list, tuple)):
+        return tuple([careful_key(torch, item) for item in value])
+    # Numbers change from step to step, and those that matter show in the result's shape.
+    return value if type(value) in (bool, str) else None
+
+
+def describe(torch: Any, value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [describe(torch, item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value if type(value) in _CONSTANTS else 0.0 if type(value) is float else None
+    facts: dict[str, Any] = {
+        "dtype": str(value.dtype).rpartition(".")[2],
+        "itemsize": value.element_size(),
+    }
+    if value.device.type != "cpu":
+        facts["kind"] = value.device.type
+    elif type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        facts["kind"] = type(value).__name__
+    elif value.is_mkldnn:
+        facts["kind"] = "mkldnn"
+    elif value.layout != torch.strided:
+        facts["kind"] = "sparse"
+    if not value.is_nested:
+        facts["shape"] = [int(size) for size in value.shape]
+        if "kind" not in facts:
+            facts["strides"] = list(value.stride())
+    elif "kind" in facts:
+        facts["shape"] = []
+    else:
+        sizes = value._nested_tensor_size().tolist()
+        facts["lengths"] = [size[0] for size in sizes]
+        facts["shape"] = [sum(facts["lengths"]), *sizes[0][1:]]
+    return facts
+
+
+def describe_call(torch: Any, func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, Any]:
+    schema = func._schema
+    given = {**dict(zip((row.name for row in schema.arguments), args)), **kwargs}
+    return {
+        "arguments": {
+            row.name: describe(torch, given.get(row.name, row.default_value))
+            for row in schema.arguments
+        },
+        "written": [r.name for r in schema.arguments if r.alias_info and r.alias_info.is_write],
+        "results": describe(torch, result if isinstance(result, (list, tuple)) else [result]),
+        "pointwise": any(str(tag).endswith("pointwise") for tag in getattr(func, "tags", ())),
+    }

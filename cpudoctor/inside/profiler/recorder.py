@@ -1,0 +1,203 @@
+"""Times every operator, in memory that follows the number of distinct operators and shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from bisect import bisect_right
+from time import perf_counter
+from typing import Any
+
+from ..stack import users_line
+from .operands import careful_key, describe_call
+from .reuse import Reuse
+
+FORWARD, BACKWARD, OPTIMIZER, OTHER = "forward", "backward", "optimizer", "other"
+MOST_CELLS = 50_000
+_PLAIN, _VIEW, _COMPOSITE, _IGNORED = range(4)
+_FREE = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"))
+
+
+class Cell:
+    """The calls of one operator with one signature, in one phase and module."""
+
+    __slots__ = ("calls", "facts", "kept_calls", "kept_seconds", "module", "phase", "seconds")
+
+    def __init__(self, facts: dict[str, Any], phase: str, module: str | None) -> None:
+        self.facts, self.phase, self.module = facts, phase, module
+        self.calls = self.kept_calls = 0
+        self.seconds = self.kept_seconds = 0.0
+
+
+class Recorder:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._tensors = (torch.Tensor, torch.nn.Parameter)
+        self._node = getattr(torch._C, "_current_autograd_node", lambda: None)
+        self._composite_key = torch._C.DispatchKey.CompositeImplicitAutograd
+        self._operators: dict[int, tuple[int, str, Any]] = {}
+        self._signatures: dict[Any, dict[str, Any]] = {}
+        self.cells: dict[Any, Cell] = {}
+        # The cells with calls in the present step.
+        self.touched: list[Cell] = []
+        self.paused = False
+        self.phase, self.module = OTHER, None  # type: str, str | None
+        # Autograd numbers its nodes, which leads a backward operator to its forward module.
+        self.first_nodes: list[int] = []
+        self.node_modules: list[str | None] = []
+        self.reuse: Reuse | None = Reuse(torch)
+        self.own_seconds = self.backward_ended = 0.0
+        self.mode = self._make_mode()
+
+    def forget(self) -> None:
+        self.cells, self._signatures, self.touched = {}, {}, []
+
+    def _make_mode(self) -> Any:
+        base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+        dispatch = self._dispatch
+
+        class Mode(base):  # type: ignore[misc]
+            supports_higher_order_operators = only_observes = True
+
+            @classmethod
+            def ignore_compile_internals(cls) -> bool:
+                return True  # or torch.compile would fall back to eager
+
+            @classmethod
+            def _should_skip_dynamo(cls) -> bool:
+                return False  # that wrapper imports the compiler, and is slow
+
+            def __torch_dispatch__(
+                self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                return dispatch(func, types, args, kwargs or {})
+
+        with contextlib.suppress(AttributeError):
+            frames = self._torch._C._dynamo.eval_frame
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(
+                Mode.__torch_dispatch__.__code__, frames._FrameExecStrategy(skip, skip)
+            )
+        return Mode()
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        kind, name, call = self._operators.get(id(func)) or self._meet(func)
+        if self.paused or kind == _IGNORED:
+            return call(*args, **kwargs)
+        if kind == _COMPOSITE and not types and self._are_dense(args):
+            # Under inference_mode these arrive whole. This runs the same C++, with us watching.
+            self._torch._C._push_on_torch_dispatch_stack(self.mode)
+            try:
+                return func._op_dk(self._composite_key, *args, **kwargs)
+            finally:
+                self._torch._C._pop_torch_dispatch_stack(None)
+        began = perf_counter()
+        result = call(*args, **kwargs)
+        ended = perf_counter()
+        try:
+            phase, module, node = self.phase, self.module, self._node()
+            if node is not None:
+                phase, module, self.backward_ended = BACKWARD, self._module_of(node), ended
+            signature = name if kind == _VIEW else self._signature(func, args, kwargs, result)
+            cell = self.cells.get((signature, phase, module))
+            if cell is None:
+                cell = self._add(signature, phase, module, func, args, kwargs, result)
+            if not cell.calls:
+                self.touched.append(cell)
+            cell.calls += 1
+            cell.seconds += ended - began
+            if self.reuse and "reuse" in cell.facts:
+                self.reuse.touch(name, args, result, cell.facts["reuse"])
+        except Exception:
+            pass  # its time counts as outside operators
+        self.own_seconds += perf_counter() - ended
+        return result
+
+    def _meet(self, func: Any) -> tuple[int, str, Any]:
+        torch, schema = self._torch, getattr(func, "_schema", None)
+        full = schema.name if schema else str(getattr(func, "__name__", func))
+        space, _, name = full.rpartition("::")
+        kind = _PLAIN
+        if space in ("profiler", "prim"):
+            kind = _IGNORED
+        elif schema:
+            has = torch._C._dispatch_has_kernel_for_dispatch_key
+            with contextlib.suppress(Exception):
+                if has(func.name(), self._composite_key) and not has(func.name(), "CPU"):
+                    kind = _COMPOSITE if hasattr(func, "_op_dk") else _PLAIN
+            aliases = [row.alias_info for row in schema.returns]
+            view = aliases and all(alias and not alias.is_write for alias in aliases)
+            reshapes = any(str(tag).endswith("inplace_view") for tag in getattr(func, "tags", ()))
+            if kind == _PLAIN and (view or reshapes or name in _FREE):
+                kind = _VIEW
+        call = func._op if type(func).__name__ == "OpOverload" else func
+        known = self._operators[id(func)] = (kind, name if space == "aten" else full, call)
+        return known
+
+    def _are_dense(self, args: Any) -> bool:
+        """Other layouts have kernels of their own."""
+        for arg in args:
+            if type(arg) in self._tensors and (
+                arg.is_nested or arg.is_quantized or arg.layout is not self._torch.strided
+            ):
+                return False
+        return True
+
+    def _signature(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        key, tensors = [id(func)], self._tensors  # type: list[Any], Any
+        for value in (*args, *kwargs.values(), result):
+            kind = type(value)
+            if kind in tensors:
+                try:
+                    key += (value.shape, value.stride(), value.dtype)
+                except RuntimeError:
+                    key.append(careful_key(self._torch, value))
+            elif kind is not float and kind is not int and value is not None:
+                key.append(careful_key(self._torch, value))
+        return tuple(key)
+
+    def _module_of(self, node: Any) -> str | None:
+        number = node._sequence_nr() if hasattr(node, "_sequence_nr") else -1
+        index = bisect_right(self.first_nodes, number) - 1
+        # The nodes that add up gradients have the largest number there is.
+        return self.node_modules[index] if index >= 0 and number < 1 << 63 else None
+
+    def _add(
+        self,
+        signature: Any,
+        phase: str,
+        module: str | None,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+    ) -> Cell:
+        kind, name, _ = self._operators[id(func)]
+        if len(self.cells) >= MOST_CELLS:
+            overflow = Cell({"name": name, "overflow": True}, phase, None)
+            return self.cells.setdefault((name, phase), overflow)
+        facts = self._signatures.get(signature)
+        if facts is None:
+            facts = {"name": name, "view": kind == _VIEW, "at": users_line()}
+            if kind != _VIEW and hasattr(func, "_schema"):
+                with contextlib.suppress(Exception):
+                    facts.update(describe_call(self._torch, func, args, kwargs, result), reuse={})
+            self._signatures[signature] = facts
+        cell = self.cells[signature, phase, module] = Cell(facts, phase, module)
+        return cell
+
+    def calibrate(self) -> tuple[float, float]:
+        """The seconds of an operator with no work to do, and the seconds that it takes to get
+        here and back, which no clock in this file sees."""
+        torch, scratch = self._torch, Recorder(self._torch)
+        scratch.reuse, rounds = None, 100
+        one = torch.ones(1, device="cpu")
+        times = []
+        for mode in (contextlib.nullcontext(), scratch.mode) * 3:
+            with mode:
+                began, scratch.own_seconds = perf_counter(), 0
+                for _ in range(rounds):
+                    one + one
+                times.append((perf_counter() - began - scratch.own_seconds) / rounds)
+        call = sum(cell.seconds / cell.calls for cell in scratch.touched)
+        return call, max(0.0, min(times[1::2]) - min(times[::2]))

@@ -1,0 +1,305 @@
+"""Divides what the recorder sees into steps and modules, and leaves out loading and warm-up."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections import deque
+from time import perf_counter
+from typing import Any, Callable, Iterator
+
+from .. import steps
+from ..boosts.fused_optimizer import could_fuse
+from ..calls import intercept
+from ..stack import users_line
+from . import weights
+from .recorder import FORWARD, OPTIMIZER, OTHER, Recorder
+from .reuse import Reuse
+
+# Distances between uses are taken in the first steps only, since that is slow.
+_REUSE_STEPS = 1
+_RECENT_STEPS, _MOST_MARKS, _MOST_NOTES = 101, 100_000, 32
+
+
+class Session(steps.Listener):
+    def __init__(self, torch: Any, after_step: Callable[[bool], None] = lambda _: None) -> None:
+        self._torch, self._after_step = torch, after_step
+        self._recorder = Recorder(torch)
+        self._call_seconds, self._unseen_seconds = self._recorder.calibrate()
+        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._next_node = getattr(torch._C._autograd, "_get_sequence_nr", None)
+        self._thread = threading.current_thread()
+        self._faults: dict[str, dict[str, Any]] = {}
+        self._notes: dict[str, Any] = {"models": {}, "optimizers": {}, "loaders": {}}
+        self._warm = False
+        self._reset_totals()
+        self._begin_step()
+
+    def open(self) -> None:
+        torch, data = self._torch, self._torch.utils.data
+        self._steps = steps.Steps(torch, self)
+        self._undo = [
+            self._steps.close,
+            intercept(torch, torch.autocast, "__enter__", self._autocast),
+            intercept(torch, data.DataLoader, "__init__", self._loader_made),
+            intercept(torch, data.DataLoader, "__iter__", self._wait),
+            intercept(torch, data.dataloader._BaseDataLoaderIter, "__next__", self._wait),
+        ]
+        self._recorder.mode.__enter__()
+
+    def close(self) -> None:
+        self._recorder.paused = True
+        while self._undo:
+            self._undo.pop()()
+        # Another mode may stand on ours. Paused, ours only passes calls on.
+        stack = sys.modules["torch.utils._python_dispatch"]._get_current_dispatch_mode_stack()
+        if stack and stack[-1] is self._recorder.mode:
+            self._recorder.mode.__exit__(None, None, None)
+
+    def start_afresh(self) -> None:
+        """For a forked child, whose parent reports what came before."""
+        self._recorder.forget()
+        self._thread = threading.current_thread()
+        self._warm = False
+        self._reset_totals()
+        self._begin_step()
+
+    # Steps.
+
+    def begin(self, kind: str) -> None:
+        if kind == steps.FORWARD:
+            self._notes["half_at"] = self._notes.get("half_at") or self._first_half()
+            self._recorder.forget()
+        else:
+            self._warm = False
+            self._end_step()
+            self._after_step(False)
+        self._begin_step()
+
+    def step(self, settled: bool) -> None:
+        self._end_step()
+        self._after_step(settled)
+        self._begin_step()
+
+    def _reset_totals(self) -> None:
+        self.steps = 0
+        self._seconds = self._own = self._waited = 0.0
+        self._recent: deque[list[float]] = deque(maxlen=_RECENT_STEPS)
+        self._only_warm_up = False
+
+    def _begin_step(self) -> None:
+        recorder = self._recorder
+        if self.steps < _REUSE_STEPS or self._only_warm_up:
+            recorder.reuse = recorder.reuse or Reuse(self._torch)
+        else:
+            recorder.reuse = None
+        del recorder.first_nodes[:], recorder.node_modules[:]
+        recorder.own_seconds = self._waiting = self._model_ended = 0.0
+        self._usage, self._began = _usage(), perf_counter()
+
+    def _end_step(self, ended: float | None = None) -> None:
+        """With `ended`, what came after the model's work is left out."""
+        recorder, seconds = self._recorder, (ended or perf_counter()) - self._began
+        usage = [now - before for now, before in zip(_usage(), self._usage)]
+        # The warm-up is kept until there is a better step.
+        if self._only_warm_up or not self._warm:
+            self._reset_totals()
+            for cell in recorder.cells.values():
+                cell.kept_calls, cell.kept_seconds = 0, 0.0
+        self._only_warm_up, self._warm = not self._warm, True
+        calls = 0
+        for cell in recorder.touched:
+            calls += cell.calls
+            if not (ended and cell.phase == OTHER):
+                cell.kept_calls += cell.calls
+                cell.kept_seconds += cell.seconds
+            cell.calls, cell.seconds = 0, 0.0
+        del recorder.touched[:]
+        self.steps += 1
+        self._seconds += seconds
+        self._own += recorder.own_seconds + calls * self._unseen_seconds
+        self._waited += self._waiting
+        self._recent.append(usage)
+        if self._only_warm_up:
+            self._inspect()
+
+    @property
+    def measured_steps(self) -> int:
+        return 0 if self._only_warm_up else self.steps
+
+    def finish(self) -> None:
+        """Takes in the last step, if it is whole or there is no other."""
+        ended = self._model_ended and max(self._model_ended, self._recorder.backward_ended)
+        if not self.steps or (self._steps.kind == steps.FORWARD and ended):
+            self._end_step(ended or None)
+
+    # Modules and optimizers.
+
+    def model(self, call: Callable[[], Any], module: Any) -> Any:
+        recorder = self._recorder
+        if recorder.paused:
+            return call()
+        with contextlib.suppress(Exception):
+            if module not in self._names:
+                self._name(module)
+        phase, recorder.phase = recorder.phase, FORWARD
+        try:
+            with self._in_this_thread():
+                result = self.layer(lambda _: call(), module, (), {})
+        finally:
+            recorder.phase = phase
+        self._model_ended = perf_counter()
+        return result
+
+    def layer(self, call: Any, module: Any, arguments: Any, keywords: Any) -> Any:
+        recorder = self._recorder
+        outer = recorder.module
+        # One that defines __eq__, as a dataclass does, has no hash.
+        self._enter(self._names.get(module, outer) if module.__hash__ else outer)
+        try:
+            return call(module, *arguments, **keywords)
+        finally:
+            self._enter(outer)
+
+    def _enter(self, name: str | None) -> None:
+        recorder = self._recorder
+        recorder.module = name
+        if self._next_node and len(recorder.first_nodes) < _MOST_MARKS:
+            recorder.first_nodes.append(self._next_node())
+            recorder.node_modules.append(name)
+
+    def _name(self, model: Any) -> None:
+        root = type(model).__name__
+        self._note("models", root, users_line())
+        for path, module in model.named_modules():
+            if module.__hash__:
+                self._names[module] = f"{root}.{path}" if path else root
+
+    def optimizer_made(self, optimizer: Any) -> None:
+        self._note("optimizers", type(optimizer).__name__, {"at": users_line()})
+
+    def optimizer_begins(self, optimizer: Any) -> None:
+        self._recorder.phase = OPTIMIZER
+        name = type(optimizer).__name__
+        self._note("optimizers", name, {"at": users_line()})
+        known = self._notes["optimizers"].get(name)
+        if known is not None and "fusable" not in known:
+            with contextlib.suppress(Exception):
+                known["fusable"] = could_fuse(self._torch, optimizer)
+        if threading.current_thread() is not self._thread:
+            self._notes["other_thread"] = True
+
+    def optimizer_ends(self, optimizer: Any) -> None:
+        self._recorder.phase = OTHER
+
+    @contextlib.contextmanager
+    def _in_this_thread(self) -> Iterator[None]:
+        """A mode belongs to one thread, and a server calls its model from others."""
+        if threading.current_thread() is self._thread:
+            yield
+        else:
+            with self._recorder.mode:
+                yield
+
+    # What the findings need.
+
+    def _autocast(self, enter: Any, context: Any) -> Any:
+        on = getattr(context, "_enabled", False) and getattr(context, "device", "") == "cpu"
+        if on and "autocast_at" not in self._notes:
+            self._notes["autocast_at"] = users_line()
+        return enter(context)
+
+    def _first_half(self) -> str | None:
+        for cell in self._recorder.cells.values():
+            results = cell.facts.get("results", ())
+            if any(isinstance(r, dict) and r["dtype"].endswith("float16") for r in results):
+                return str(cell.facts["at"] or "") or None
+        return None
+
+    def _loader_made(self, make: Any, loader: Any, /, *arguments: Any, **keywords: Any) -> None:
+        make(loader, *arguments, **keywords)
+        with contextlib.suppress(AttributeError):
+            self._note("loaders", str(id(loader.dataset)), users_line())
+
+    def _wait(self, call: Any, source: Any) -> Any:
+        recorder = self._recorder
+        if recorder.paused or threading.current_thread() is not self._thread:
+            return call(source)
+        began = perf_counter()
+        try:
+            with self._unobserved():
+                return call(source)
+        finally:
+            self._waiting += perf_counter() - began
+            if hasattr(source, "_dataset"):
+                made = self._notes["loaders"].get(str(id(source._dataset)))
+                self._notes["data"] = {"at": made or users_line(), "workers": source._num_workers}
+
+    @contextlib.contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """Off the stack if possible, since even a paused mode slows small operators down."""
+        recorder, native = self._recorder, self._torch._C
+        paused, recorder.paused = recorder.paused, True
+        depth = native._len_torch_dispatch_stack()
+        on_top = depth and native._get_dispatch_stack_at(depth - 1) is recorder.mode
+        if on_top:
+            sys.modules["torch.utils._python_dispatch"]._pop_mode()
+        try:
+            yield
+        finally:
+            if on_top:
+                native._push_on_torch_dispatch_stack(recorder.mode)
+            recorder.paused = paused
+
+    def _inspect(self) -> None:
+        with self._unobserved():
+            for module, name in list(self._names.items()):
+                with contextlib.suppress(Exception):
+                    found = weights.faults(self._torch, module)
+                    if found:
+                        self._faults[name] = found
+
+    def _note(self, kind: str, key: str, value: Any) -> None:
+        if len(self._notes[kind]) < _MOST_NOTES:
+            self._notes[kind].setdefault(key, value)
+
+    def results(self) -> dict[str, Any]:
+        signatures: dict[int, dict[str, Any]] = {}
+        for cell in list(self._recorder.cells.values()):
+            if cell.kept_calls:
+                row = signatures.setdefault(id(cell.facts), {**cell.facts, "cells": []})
+                row["cells"].append([cell.phase, cell.module, cell.kept_calls, cell.kept_seconds])
+        return {
+            "python": sys.executable,
+            "torch": str(self._torch.__version__),
+            "threads": self._torch.get_num_threads(),
+            "step_kind": self._steps.kind,
+            "steps": self.steps,
+            "only_warm_up": self._only_warm_up,
+            "seconds": self._seconds,
+            "own_seconds": self._own,
+            "data_seconds": self._waited,
+            "call_seconds": self._call_seconds,
+            "usage": list(self._recent),
+            "compiled": _has_compiled(),
+            "weights": self._faults,
+            "operators": list(signatures.values()),
+            **self._notes,
+        }
+
+
+def _usage() -> list[float]:
+    """Page faults, and seconds in the kernel and in all."""
+    if sys.platform == "win32":
+        return []
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return [usage.ru_minflt, usage.ru_stime, usage.ru_stime + usage.ru_utime]
+
+
+def _has_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))

@@ -1,0 +1,121 @@
+"""Times a few of a program's steps for `tune`, and notes what the first ones compute."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from time import perf_counter
+from typing import Any, Callable
+
+from . import steps
+from .calls import intercept
+from .contention import Contention
+from .outbox import Outbox
+
+# After the first model call, which may be a prompt and unlike the rest.
+_MORE_WARM_UP = {steps.FORWARD: 2, steps.OPTIMIZER: 0}
+_FEWEST_STEPS = 3
+_SAMPLES, _SAMPLED_TENSORS, _SAMPLE_SIZE = 3, 2, 32
+
+
+class Stopwatch(steps.Listener):
+    def __init__(self, torch: Any, request: dict[str, Any]) -> None:
+        self._torch, self._request, self._outbox = torch, request, Outbox(request["folder"])
+        self._seconds: list[float] = []
+        self._samples: dict[str, list[list[float]]] = {"loss": [], "output": []}
+        self._warm_up, self._faults = 0, 0
+        self._began, self._contention = perf_counter(), Contention()
+
+    def begin(self, kind: str) -> None:
+        self._seconds, self._warm_up = [], _MORE_WARM_UP[kind]
+        if not self._warm_up:
+            self._start()
+
+    def step(self, settled: bool) -> None:
+        if self._warm_up:
+            self._warm_up = max(self._warm_up - 1, int(not settled))
+            if not self._warm_up:
+                self._start()
+            return
+        request, seconds = self._request, self._seconds
+        if len(seconds) < request["most_steps"]:
+            seconds.append(perf_counter() - self._began)
+        long_enough = len(seconds) >= _FEWEST_STEPS and sum(seconds) >= request["seconds"]
+        if request["stop"] and (len(seconds) >= request["most_steps"] or long_enough):
+            self.report(stopped=True)
+            self._outbox.stop()
+        self._began = perf_counter()
+
+    def _start(self) -> None:
+        if self._request["together"]:
+            self._outbox.wait_for_the_others()
+        self._faults, self._contention = _usage()[0], Contention()
+        self._began = perf_counter()
+
+    def model(self, call: Callable[[], Any], module: Any) -> Any:
+        result = call()
+        self._sample("output", result)
+        return result
+
+    def backward(self, call: Any, loss: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        self._sample("loss", loss)
+        return call(loss, *arguments, **keywords)
+
+    def _sample(self, kind: str, value: Any) -> None:
+        if len(self._samples[kind]) < _SAMPLES:
+            numbers: list[float] = []
+            with contextlib.suppress(Exception):
+                for tensor in self._tensors(value)[:_SAMPLED_TENSORS]:
+                    step = tensor.numel() // _SAMPLE_SIZE | 1
+                    numbers += tensor.detach().reshape(-1)[::step].double().tolist()
+            self._samples[kind].append(numbers)
+
+    def _tensors(self, value: Any) -> list[Any]:
+        if isinstance(value, self._torch.Tensor):
+            return [value] if value.is_floating_point() and value.numel() else []
+        items = value.values() if isinstance(value, dict) else value
+        if not isinstance(value, (dict, list, tuple)):
+            return []
+        return [tensor for item in items for tensor in self._tensors(item)]
+
+    def report(self, stopped: bool = False) -> None:
+        faults, peak = _usage()
+        waited, stolen = self._contention.shares()
+        self._outbox.write(
+            {
+                "torch": str(self._torch.__version__),
+                "seconds": self._seconds,
+                "stopped": stopped,
+                "samples": self._samples,
+                "page_faults": (faults - self._faults) // max(1, len(self._seconds)),
+                "peak_memory": peak,
+                "waited": waited,
+                "stolen": stolen,
+                "boosts": sorted(getattr(sys, "_cpudoctor_boosts", {}).get("acted", ())),
+            }
+        )
+
+
+def _usage() -> tuple[int, int]:
+    """Page faults, and peak memory."""
+    if sys.platform == "win32":
+        return 0, 0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt, usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
+
+
+def start(torch: Any, request: dict[str, Any]) -> None:
+    stopwatch = Stopwatch(torch, request)
+    found = steps.Steps(torch, stopwatch)
+    intercept(torch, torch.Tensor, "backward", stopwatch.backward)
+    atexit.register(stopwatch.report)
+
+    def in_data_worker(work: Any, *arguments: Any, **keywords: Any) -> Any:
+        found.close()
+        return work(*arguments, **keywords)
+
+    intercept(torch, torch.utils.data._utils.worker, "_worker_loop", in_data_worker)

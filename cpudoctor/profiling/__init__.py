@@ -1,0 +1,1 @@
+"""From a program's recorded operators to its roofline. Pure."""

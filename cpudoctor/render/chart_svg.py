@@ -1,0 +1,110 @@
+"""A chart as SVG, for a file or within a page. A point's details show on hover."""
+
+import math
+import re
+from html import escape
+
+from cpudoctor.render.chart import COLOURS, Chart, tick
+from cpudoctor.render.numbers import metric
+from cpudoctor.render.summary import printable
+
+_WIDTH, _HEIGHT = 860, 500
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 835, 36, 450
+_MOST_LABELS = 9
+
+
+def markup(text: str) -> str:
+    """Any text, as text in XML or HTML."""
+    return escape(re.sub("[\ufffe\uffff]", "?", printable(text)))
+
+
+def draw(chart: Chart) -> str:
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        'aria-label="Roofline" font-family="system-ui, sans-serif" font-size="12" fill="#333">',
+        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="#fff"/>',
+        *_axes(chart),
+        *_roofs(chart),
+        *_points(chart),
+        "</svg>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _at(chart: Chart, intensity: float, rate: float) -> tuple[float, float]:
+    x, y = chart.place(intensity, rate)
+    return round(_LEFT + x * (_RIGHT - _LEFT), 1), round(_BOTTOM - y * (_BOTTOM - _TOP), 1)
+
+
+def _line(start: tuple[float, float], end: tuple[float, float], style: str) -> str:
+    return f'<line x1="{start[0]}" y1="{start[1]}" x2="{end[0]}" y2="{end[1]}" {style}/>'
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle", angle: float = 0) -> str:
+    place = f"translate({x:.1f} {y:.1f}) rotate({angle:.1f})"
+    style = f'text-anchor="{anchor}" pointer-events="none"'
+    return f'<text transform="{place}" {style}>{markup(text)}</text>'
+
+
+def _axes(chart: Chart) -> list[str]:
+    grid, middle = 'stroke="#e6e6e6"', (_TOP + _BOTTOM) / 2
+    parts = [
+        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, "FLOP per byte"),
+        _text(18, middle, "FLOP per second", angle=-90),
+    ]
+    for decade in chart.x_decades:
+        x = _at(chart, 10.0**decade, 1)[0]
+        parts += [_line((x, _TOP), (x, _BOTTOM), grid), _text(x, _BOTTOM + 18, tick(decade))]
+    for decade in chart.y_decades:
+        y = _at(chart, 1, 10.0**decade)[1]
+        parts += [
+            _line((_LEFT, y), (_RIGHT, y), grid),
+            _text(_LEFT - 8, y + 4, tick(decade), "end"),
+        ]
+    used = [verdict for verdict in COLOURS if any(p.verdict == verdict for p in chart.points)]
+    for number, verdict in enumerate(used):
+        x = _LEFT + 6 + 135 * number
+        parts += [f'<circle cx="{x}" cy="16" r="5" fill="{COLOURS[verdict]}"/>']
+        parts += [_text(x + 10, 20, verdict, "start")]
+    if any(point.share for point in chart.points):
+        parts.append(_text(_RIGHT, 20, "area: share of the step's time", "end"))
+    return parts
+
+
+def _roofs(chart: Chart) -> list[str]:
+    solid, dashed = 'stroke="#222" stroke-width="2"', 'stroke="#aaa" stroke-dasharray="5 4"'
+    parts = []
+    for number, (name, bandwidth) in enumerate(chart.bandwidths.items()):
+        start, end = (_at(chart, *corner) for corner in chart.slope(bandwidth))
+        parts += [_line(start, end, solid if name == "RAM" else dashed)]
+        parts += [_line(end, (_RIGHT, end[1]), solid if name == "RAM" else dashed)]
+        # Staggered, since the slopes lie close together.
+        along = 0.8 - 0.2 * number if len(chart.bandwidths) > 1 else 0.7
+        x, y = (a + along * (b - a) for a, b in zip(start, end, strict=True))
+        angle = math.degrees(math.atan2(end[1] - start[1], end[0] - start[0]))
+        parts.append(_text(x, y - 5, f"{name} {metric(bandwidth, 'B/s', digits=3)}", angle=angle))
+    top = _at(chart, 1, chart.peak)[1]
+    return [*parts, _text(_RIGHT, top - 8, f"peak {metric(chart.peak, 'FLOP/s', digits=3)}", "end")]
+
+
+def _points(chart: Chart) -> list[str]:
+    circles: list[str] = []
+    labels: dict[str, str] = {}
+    taken: list[tuple[float, float, float]] = []
+    for point in chart.points:
+        x, y = _at(chart, point.intensity, point.rate)
+        colour = COLOURS.get(point.verdict, "#999")
+        circles.append(
+            f'<circle cx="{x}" cy="{y}" r="{point.radius:.1f}" fill="{colour}" fill-opacity="0.55" '
+            f'stroke="{colour}" data-row="{point.rank}"><title>{markup(point.details)}</title>'
+            "</circle>"
+        )
+        if point.name not in labels and len(labels) < _MOST_LABELS:
+            name = point.name.strip("_")[:28]
+            half, below = 3.4 * len(name), y + point.radius + 13
+            x = min(max(x, _LEFT + half), _WIDTH - half)
+            while any(abs(x - a) < half + wide and abs(below - b) < 13 for a, b, wide in taken):
+                below += 13
+            taken.append((x, below, half))
+            labels[point.name] = _text(x, below, name)
+    return [*circles, *labels.values()]
