@@ -1,0 +1,225 @@
+"""`profile` around real programs, and its pictures."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+import rigs
+from browser import chromium
+from profiles import profile
+
+import cpudoctor
+from cpudoctor.checks.profile import advise
+from cpudoctor.render import profile_page, profile_text
+
+GIVEN = ("roofline", "--peak-tflops", 0.2, "--bandwidth-gbps", 20)
+SERVE = """
+import os, sys, torch
+model, x = torch.nn.Linear(64, 64), torch.ones(8, 64)
+def steps(n):
+    for _ in range(n):
+        model(x)
+"""
+
+
+@pytest.fixture
+def profiled(doctor, torch, write, tmp_path_factory, monkeypatch):
+    """Measures the ceilings once for all these tests."""
+    monkeypatch.setenv("CPUDOCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "ceilings"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(code, *options):
+        script = write("job.py", SERVE + code)
+        return doctor("profile", "--json", *options, "--", sys.executable, script)
+
+    return run
+
+
+def test_steps_ends_a_long_job_before_it_saves(profiled, doctor, write, tmp_path):
+    write("job.py", SERVE + """
+data = torch.utils.data.DataLoader(torch.ones(10**5, 64), 8, num_workers=1)
+optimizer = torch.optim.Adam(model.parameters())
+try:
+    for batch in data:
+        model(batch).sum().backward()
+        optimizer.step()
+        print("pids", os.getpid(), *[p.pid for p in __import__("multiprocessing").active_children()])
+finally:
+    open("saved", "w")
+""")  # fmt: skip
+    options = ("--steps", 3, "--report", "p.json", "--report", "p.html")
+    result = doctor("profile", *options, "--", "sh", "-c", f"{sys.executable} job.py; touch saved")
+    assert result.status == 0 and not (tmp_path / "saved").exists()
+    pids = [int(word) for word in result.out.splitlines()[0].split()[1:]]
+    assert len(pids) == 2 and not [
+        p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"
+    ]
+    assert "3 optimizer steps after warm-up" in result.out and "at its roof" in result.out
+    document = json.loads((tmp_path / "p.json").read_text())
+    sample = json.loads((rigs.REPO / "tests/samples/profile-1.json").read_text())
+    assert sample.keys() <= document.keys() and sample["ops"][0].keys() <= document["ops"][0].keys()
+    product = next(op for op in document["ops"] if op["name"] == "addmm")
+    assert (product["calls"], product["flops"], product["at"]) == (
+        3,
+        3 * 2 * 8 * 64 * 64,
+        f"{tmp_path}/job.py:11",
+    )
+    assert (document["peak_source"], document["levels"][-1]["name"]) == ("measured", "RAM")
+    assert "<svg" in (tmp_path / "p.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [("sys.exit(3)", 1, "status 3"), ("os.kill(os.getpid(), 9)", 1, "SIGKILL")],
+)
+def test_a_crash_leaves_a_partial_report(profiled, ending, status, words):
+    result = profiled(f"print('hello'); steps(5); {ending}")
+    assert (result.status, words in result.err, "hello" in result.err) == (status, True, True)
+    assert 1 <= result.json["steps"] <= 4
+
+
+def test_ctrl_c_leaves_a_partial_report(profiled, write):
+    script = write("job.py", SERVE + "steps(5); print('ready', flush=True); steps(10**9)")
+    command = [sys.executable, "-m", "cpudoctor", "profile", "--", sys.executable, script]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        os.killpg(process.pid, signal.SIGINT)
+        assert "model calls after warm-up" in process.stdout.read()
+    assert process.returncode == 130
+
+
+def test_forked_workers(profiled):
+    result = profiled("""
+import multiprocessing
+workers = [multiprocessing.get_context("fork").Process(target=steps, args=(6,)) for _ in range(2)]
+[worker.start() for worker in workers], [worker.join() for worker in workers]
+""")
+    assert result.json["steps"] == 5 and "2 processes" in result.err
+
+
+def test_torch_compile_still_compiles_and_the_report_says_what_it_hides(profiled):
+    result = profiled("""
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return graph.forward
+model = torch.compile(torch.nn.Sequential(model, torch.nn.ReLU(), torch.nn.Linear(64, 8)), backend=backend, fullgraph=True)
+steps(4)
+assert len(graphs) == 1
+""")
+    assert (result.status, result.json["steps"]) == (0, 3), result.err
+    assert any("torch.compile" in finding["summary"] for finding in result.json["findings"])
+
+
+def test_an_old_torch(profiled, doctor, write):
+    script = write(
+        "job.py",
+        SERVE
+        + "o = torch.optim.Adam(model.parameters())\nfor _ in range(3): model(x).sum().backward(); o.step()",
+    )
+    result = doctor("profile", "--json", "--boost", "--", rigs.path("torch20/bin/python"), script)
+    assert (result.json["torch"][:3], result.json["steps"]) == ("2.0", 2)
+    assert (
+        next(op["flops"] for op in result.json["ops"] if op["name"] == "addmm")
+        == 2 * 2 * 8 * 64 * 64
+    )
+    # It has no fused kernel for a CPU, so neither a boost nor advice may use one.
+    assert "profile.unfused-optimizer" not in result.having("warn", "info")
+
+
+def test_bad_usage_and_programs_without_torch(cli, doctor):
+    assert cli("profile").refused("nothing to profile")
+    assert cli("profile", "--steps", 0, "--", "true").refused("--steps")
+    assert cli("profile", "--report", "p.txt", "--", "true").refused(".json or .html")
+    assert cli("profile", "--report", "no/p.json", "--", "true").refused("cannot write")
+    assert doctor("profile", "--", "missing.py").refused("put `python` before it")
+    assert doctor("profile", "--", sys.executable, "-c", "pass").refused("did not import torch", 1)
+
+
+def test_from_python(profiled, tmp_path):
+    import torch
+
+    with cpudoctor.profile() as result:
+        assert "has not ended" in repr(result)
+        torch.ones(64, 64) @ torch.ones(64, 64)
+    assert next(op["flops"] for op in result.to_dict()["ops"] if op["name"] == "mm") == 2 * 64**3
+    assert "The step is" in str(result) and result.findings[0].id == "profile.partial"
+    result.save("p.html")
+    assert (tmp_path / "p.html").exists()
+    with pytest.raises(ValueError, match=r"\.json or \.html"):
+        result.save("p.txt")
+    with cpudoctor.profile() as empty:
+        pass
+    with pytest.raises(RuntimeError, match="no operator"):
+        empty.to_dict()
+
+
+def test_the_page_in_chromium(torch, tmp_path):
+    import torch
+
+    name = "\"'></td></title></svg></script><img src=x onerror=alert(1)>\x1b[31m\u4e2d"
+    model, x = torch.nn.Sequential(), torch.ones(256, 512)
+    model.add_module(name, torch.nn.Linear(512, 512))
+    model.add_module("last", torch.nn.GELU())
+    result = profile(lambda: [model(x) for _ in range(3)])
+    assert "\x1b" not in profile_text.render(result, advise(result), colour=False)
+    file = tmp_path / "page.html"
+    file.write_text(profile_page.render(result, advise(result)), encoding="utf-8")
+    with chromium(tmp_path / "browser") as page:
+        page.open(file)
+        assert page.ask("document.querySelectorAll('img').length") == 0
+        assert "<img src=x onerror=alert(1)>" in page.ask(
+            "document.querySelector('#modules').innerText"
+        )
+        rank = next(n for n, row in enumerate(result.ops) if row.name == "addmm")
+        page.point_at(f'circle[data-row="{rank}"]')
+        assert "addmm 512, 256x512, 512x512" in page.ask("tip.hidden || tip.innerText")
+        flops = "[...document.querySelectorAll('#operators td:nth-child(8)')].map(c => +c.dataset.value)"
+        for descending in (True, False):
+            page.point_at("#operators th:nth-child(8)", click=True)
+            values = page.ask(flops)
+            assert values == sorted(values, reverse=descending) and len(set(values)) > 2
+        assert len(page.heard("Network.requestWillBeSent")) == 1
+        assert page.heard("Runtime.exceptionThrown") == page.heard("Log.entryAdded") == []
+
+
+def test_roofline_pictures(cli, tmp_path):
+    text = cli(*GIVEN, "--plot", "roof.svg").out
+    assert "a MatMul" in text and text.isascii()
+    points = ElementTree.parse(tmp_path / "roof.svg").findall(".//{*}circle/{*}title")
+    assert len(points) == 9 and points[0].text.startswith("MatMul")
+    assert cli(*GIVEN, "--plot", "roof.gif").refused(".svg or .png")
+    assert cli(*GIVEN, "--plot", "no/roof.svg").refused("cannot write")
+    result = cli(*GIVEN, "--plot", "roof.png")
+    if "matplotlib" in sys.modules:
+        assert (tmp_path / "roof.png").read_bytes().startswith(b"\x89PNG")
+    else:
+        assert result.refused("pip install matplotlib", 1)
+
+
+@pytest.mark.parametrize("peak", ["1e-6", "1e6"])
+@pytest.mark.parametrize("bandwidth", ["1e-6", "1e5"])
+def test_extreme_ceilings_still_draw(cli, peak, bandwidth):
+    result = cli(
+        "roofline",
+        "--peak-tflops",
+        peak,
+        "--bandwidth-tbps",
+        bandwidth,
+        "--m",
+        1,
+        "--plot",
+        "r.svg",
+    )
+    assert "i AdamW" in result.out
