@@ -22,7 +22,7 @@ def test_threads_over_a_quota(machine):
     found = result.finding("threads.over-quota")
     assert found["summary"] == "torch would run 16 threads, but this container may use 4 CPUs"
     assert "cpu.max is 400000/100000; 91% of periods were throttled" in found["evidence"]
-    assert found["fix"] == "export OMP_NUM_THREADS=4"
+    assert found["fix"] == "export OMP_NUM_THREADS=4" and "run --cpus 16" in found["evidence"]
     assert "--cpus 5" in result.finding("cores.throttled")["fix"]
     assert pod.env(OMP_NUM_THREADS=4).check().alarms == set()
 

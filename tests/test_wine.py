@@ -147,6 +147,7 @@ if __name__ == "__main__":
         data = torch.utils.data.TensorDataset(torch.ones(8, 4))
         shapes = [list(model(batch).shape) for batch, in cpudoctor.fast_loader(data, 4)]
     findings = cpudoctor.check()
+    print(findings)
     print(json.dumps({
         "threads": [applied["OMP_NUM_THREADS"], torch.get_num_threads()],
         "shapes": shapes,

@@ -1,5 +1,6 @@
 """`check` as data."""
 
+import sys
 from dataclasses import replace
 from html import escape
 
@@ -18,9 +19,12 @@ class Findings(list[Finding]):
     """Findings, worst first. The list prints as a report, and is a table in a notebook."""
 
     def __repr__(self) -> str:
-        return "\n".join(
+        text = "\n".join(
             [*(finding_text(finding, colour=False) for finding in self), tally(tuple(self))]
         )
+        # A path may hold letters that piped output on Windows cannot.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        return text.encode(encoding, "backslashreplace").decode(encoding)
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;vertical-align:top">{}</td>'.format

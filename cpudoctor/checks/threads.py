@@ -142,11 +142,17 @@ def _too_many(
         return OVER_SHARED("warn", summary, lines(sharing.source, cause), fix)
     if machine.quota_binds:
         whose = "container" if case.snapshot.system.container else "cgroup"
+        if whose == "cgroup" and machine.system == "windows":
+            whose = "job"
         quota = machine.quota_source or ""
         if machine.throttled_fraction:
             quota += f"; {machine.throttled_fraction:.0%} of periods were throttled"
         summary = f"{runs}, but this {whose} may use {count(machine.cpu_quota or 0, 'CPU')}"
-        return OVER_QUOTA("warn", summary, lines(quota, cause), fix)
+        wanted = machine.allowed_cores or machine.allowed_count
+        more = case.container_fix(f"--cpus {wanted}", f"resources.limits.cpu: {wanted}")
+        more = more if wanted and wanted > (machine.cpu_quota or 0) else None
+        evidence = lines(quota, cause, more and f"to use all {wanted} cores instead, {more}")
+        return OVER_QUOTA("warn", summary, evidence, fix)
     allowed = machine.allowed_cpus and f"the allowed CPUs are {format_list(machine.allowed_cpus)}"
     return OVER_CPUS("warn", f"{runs}, but this process may use {cpus}", lines(cause, allowed), fix)
 
