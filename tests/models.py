@@ -1,5 +1,7 @@
 """Ordinary models, written out so that the tests download nothing."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -60,6 +62,15 @@ class AddmmLayer(nn.Module):
         return torch.addmm(self.bias, x.view(-1, x.shape[-1]), self.weight).view(*x.shape[:-1], -1)
 
 
+class Activation(nn.Module):
+    def forward(self, x):
+        return (
+            0.5
+            * x
+            * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+        )
+
+
 class Language(nn.Module):
     def __init__(self, words=512, width=256):
         super().__init__()
@@ -67,7 +78,7 @@ class Language(nn.Module):
         self.head.weight = self.embedding.weight
         self.body = nn.Sequential(
             nn.Linear(width, 2 * width),
-            nn.GELU(),
+            Activation(),
             AddmmLayer(2 * width, width),
             nn.LayerNorm(width),
         )

@@ -18,7 +18,7 @@ for _ in range(WARM_UP + int(sys.argv[1])):
     began = time.perf_counter()
     with torch.no_grad():
         tokens = model.generate(
-            **prompt, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False, pad_token_id=0
+            **prompt, max_new_tokens=TOKENS, do_sample=False, eos_token_id=None, pad_token_id=0
         )
     seconds.append((time.perf_counter() - began) / TOKENS)
 print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "result": tokens[0].tolist()}))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 FUSED, ALIGNED, LINEAR = "fused-optimizer", "aligned-weights", "onednn-linear"
 CHANNELS_LAST, FOLD, PREPACKED = "channels-last", "fold-batchnorm", "prepacked-weights"
-COMPILE, BF16 = "compile", "bf16"
+TIED, GELU, COMPILE, BF16 = "tied-embedding", "fused-gelu", "compile", "bf16"
 
 BOOSTS = {
     FUSED: ("the optimizer updates each weight in one pass", "give the optimizer fused=True"),
@@ -24,6 +24,14 @@ BOOSTS = {
         "batch norm and ReLU run inside the convolution before them",
         "torch.nn.utils.fuse_conv_bn_eval(conv, bn), for each pair",
     ),
+    TIED: (
+        "an embedding's gradient is added row by row to that of the layer that shares its weight",
+        "give that nn.Embedding sparse=True",
+    ),
+    GELU: (
+        "a GELU that is spelt out with tanh runs as one operator",
+        'torch.nn.GELU(approximate="tanh")',
+    ),
     PREPACKED: (
         "frozen weights are kept in the kernels' own layout",
         "torch.jit.optimize_for_inference(torch.jit.trace(model, example))",
@@ -35,7 +43,7 @@ BOOSTS = {
     ),
 }
 # These read the live weights and keep float32, so they need no promise from the user.
-DEFAULT = (FUSED, ALIGNED, LINEAR, CHANNELS_LAST, FOLD)
+DEFAULT = (FUSED, ALIGNED, LINEAR, CHANNELS_LAST, FOLD, TIED, GELU)
 
 
 def chosen(boost: bool, frozen: bool) -> tuple[str, ...]:

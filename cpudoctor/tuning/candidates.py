@@ -60,7 +60,7 @@ class Space:
 
     def changes(self, stock: Trial, start: Trial, timed_steps: bool) -> list[Change]:
         stepped = [*self._boosts(start)] if start.boosts_that_acted is not None else []
-        churns = not timed_steps or (stock.page_faults or _CHURN_FAULTS) >= _CHURN_FAULTS
+        churns = not timed_steps or stock.page_faults is None or stock.page_faults >= _CHURN_FAULTS
         return [
             *(change for change in stepped if not change.simplifies and not change.seconds),
             *self._threads(short=timed_steps and start.cost < _SHORT_STEP),

@@ -40,9 +40,10 @@ def noise(trials: Iterable[Trial]) -> tuple[float, int]:
 
 
 def gain(before: Sequence[Trial], after: Sequence[Trial]) -> float:
-    """The logarithm of the speed-up."""
-    first, second = (statistics.fmean(math.log(t.cost) for t in runs) for runs in (before, after))
-    return first - second
+    """The logarithm of the speed-up, for choosing. Slow spells have no fast counterpart, so this
+    takes the low median."""
+    first, second = (statistics.median_low(t.cost for t in runs) for runs in (before, after))
+    return math.log(first / second)
 
 
 def judge(pairs: Sequence[tuple[Trial, Trial]], everything: Iterable[Trial]) -> Result:

@@ -82,9 +82,15 @@ class Search:
             changes, budget = [*retries, *propose(stock, start)], self._time_left()
             self.races.update({change.label: Race(change.label, "untried") for change in changes})
             pairs = min(_MOST_PAIRS, int(_SHARE_FOR_PROOF * budget / self._pair_seconds()))
-            before = len(self.trials)
+            pairs, before = max(_FEWEST_PAIRS, pairs), len(self.trials)
             for change in changes:
-                self._race(change, max(_FEWEST_PAIRS, pairs))
+                self._race(change, pairs)
+            # A run may have hit a slow spell, so time that is left buys second chances.
+            noisy = evidence.noise(self.trials)[0] > _WORTH_HAVING
+            for change in changes if noisy else ():
+                once = len(self.runs(change.apply(self.best))) <= 1
+                if once and self.races[change.label].outcome == "dropped":
+                    self._race(change, pairs)
             if len(self.trials) == before:
                 self.pairs.append((stock, start))  # no choice has been made on them
             self._confirm()
@@ -131,7 +137,8 @@ class Search:
             if rival and rival.failure:
                 self._reject("the best so far", rival)
                 return
-            gain = evidence.gain(self.runs(incumbent)[-round - 2 :], self.runs(challenger))
+            recent = self.runs(incumbent)[-round - 2 :], self.runs(challenger)[-round - 1 :]
+            gain = evidence.gain(*recent)
             error = evidence.noise(self.trials)[0] * math.sqrt(2 / (round + 1))
             self.races[change.label] = Race(change.label, "dropped", math.exp(gain))
             if change.simplifies:

@@ -16,7 +16,7 @@ def handler(context: Context, fallback: Handler | None) -> Handler:
     def call(plain: Callable[[], Any], model: Any, arguments: Any, keywords: Any) -> Any:
         if not state:
             state["compiled"] = _compile(torch, model)
-        if state["compiled"] and not torch._C._get_tracing_state():
+        if state["compiled"]:
             try:
                 result = state["compiled"](*arguments, **keywords)
                 context.acted(COMPILE)

@@ -13,7 +13,9 @@ from ..calls import intercept
 from . import aligned_weights, bf16, compiled, fused_optimizer
 from .base import Context, Handler, shared_state
 from .channels_last import ChannelsLast
+from .fused_gelu import Gelu
 from .onednn_linear import Linear
+from .tied_embedding import TiedEmbedding
 
 
 class Booster:
@@ -30,6 +32,9 @@ class Booster:
             self._layers.append(ChannelsLast(context))
         if names & {boosts.LINEAR, boosts.PREPACKED}:
             self._layers.append(Linear(context))
+        if boosts.GELU in names:
+            self._layers.append(Gelu(context))
+        self._tied = TiedEmbedding(context) if boosts.TIED in names else None
         if boosts.FUSED in names:
             fused_optimizer.install(context, lambda p: self.everywhere or id(p) in self._weights)
         if names - {boosts.FUSED}:
@@ -47,7 +52,8 @@ class Booster:
         if self.everywhere and id(module) not in self._handlers:
             self._meet(module)
         handler = self._handlers.get(id(module))
-        if handler is None:
+        # While tracing, even a size is a tensor.
+        if handler is None or self._context.torch._C._get_tracing_state():
             return call(module, *arguments, **keywords)
         plain = functools.partial(call, module, *arguments, **keywords)
         return handler(plain, module, arguments, keywords)
@@ -63,9 +69,17 @@ class Booster:
                 self._remember(module)
                 handlers = (boost.handler_for(module) for boost in self._layers)
                 self._handlers[id(module)] = next(filter(None, handlers), None)
+            for key, training in (self._tied.handlers(model) if self._tied else {}).items():
+                self._handlers[key] = functools.partial(
+                    self._by_mode, training, self._handlers[key]
+                )
             for name, boost in ((boosts.COMPILE, compiled), (boosts.BF16, bf16)):
                 if name in context.names and next(model.parameters(), None) is not None:
                     self._handlers[id(model)] = boost.handler(context, self._handlers[id(model)])
+
+    def _by_mode(self, training: Handler, inference: Handler | None, plain: Any, *call: Any) -> Any:
+        handler = training if self._context.torch.is_grad_enabled() else inference
+        return handler(plain, *call) if handler else plain()
 
     def _remember(self, module: Any) -> None:
         if id(module) not in self._handlers:

@@ -20,7 +20,7 @@ class Linear:
         self._context, self._torch = context, context.torch
         self._onednn = context.operator("mkldnn", "_linear_pointwise")
         self._packer = Packer(context) if PREPACKED in context.names else None
-        self._winners: dict[Any, str | None] = {}
+        self._winners: dict[Any, race.Audit] = {}
         self._mode = context.function_mode(self._function)
         self._swaps = 0
 
@@ -96,15 +96,19 @@ class Linear:
         shape = (rows.bit_length(), weight.shape, weight.stride(), self._torch.get_num_threads())
         if shape not in self._winners and len(self._winners) < _MOST_SHAPES:
             kept = self._packer and self._packer.holds(stored)
-            self._winners[shape] = race.winner(usual, kernels)
-            if self._packer and not kept and self._winners[shape] != PREPACKED:
+            self._winners[shape] = race.Audit(race.winner(usual, kernels))
+            if self._packer and not kept and self._winners[shape].name != PREPACKED:
                 self._packer.drop(stored)
-        name = self._winners.get(shape)
+        audit = self._winners.get(shape)
+        if not (audit and audit.name):
+            return usual()
+        name = audit.name
         try:
-            result = kernels[name]() if name else None
+            if self._packer and name == PREPACKED and not self._packer.holds(stored):
+                result = kernels[name]()  # packing is no part of the audit
+            else:
+                result = audit.run(usual, kernels[name])
         except Exception:  # such as no memory for one more packed weight
-            result = None
-        if name is None or result is None:
             return usual()
         self._swaps += 1
         self._context.acted(name)

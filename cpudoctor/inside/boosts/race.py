@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, Callable
 
 # A challenger has to take less than this share of the time: a tie goes to torch.
-_MARGIN = 0.9
+_MARGIN, _AUDIT_MARGIN, _AUDITS = 0.9, 0.97, 5
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 9, 0.03
 
 
@@ -37,3 +37,27 @@ def winner(usual: Callable[[], Any], challengers: dict[str, Callable[[], Any]]) 
             if round >= _FEWEST_ROUNDS:
                 break
     return min(times, key=lambda entry: min(times[entry]))
+
+
+class Audit:
+    """Holds a winner to its promise in the program's own calls, which it shares with torch's
+    kernel for a while. A race finds its weight in the cache, and a real call seldom does."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
+        self._seconds: list[float] = []
+
+    def run(self, usual: Callable[[], Any], challenger: Callable[[], Any]) -> Any:
+        seconds = self._seconds
+        if len(seconds) >= 2 * _AUDITS:
+            return challenger()
+        began = perf_counter()
+        result = usual() if len(seconds) % 2 else challenger()
+        seconds.append(perf_counter() - began)
+        if len(seconds) == 2 * _AUDITS:
+            ratios = sorted(
+                ours / max(theirs, 1e-9) for ours, theirs in zip(seconds[::2], seconds[1::2])
+            )
+            if ratios[_AUDITS // 2] > _AUDIT_MARGIN:
+                self.name = None
+        return result

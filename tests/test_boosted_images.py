@@ -1,0 +1,167 @@
+"""Whatever a network does with its images, it cannot tell their layout, nor that layers are folded."""
+
+import random
+
+import pytest
+import rigs
+from boosting import acted, agree, assert_alike, pair  # noqa: F401
+
+from cpudoctor.core import boosts
+from cpudoctor.inside.boosts.base import shared_state
+
+if rigs.HAVE_TORCH:
+    import models
+    import torch
+    from torch import nn
+    from torch.nn import functional as F
+
+pytestmark = pytest.mark.usefixtures("acted")
+
+
+def network(body):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(*(models.unit(n, 16) for n in (3, 16, 16, 16, 16, 16)))
+            self.conv, self.norm, _ = models.unit(16, 16)
+            self.other = models.unit(16, 16)[1]
+            self.body = body
+
+        def forward(self, x):
+            return self.body(self, self.stem(x))
+
+    return Network().eval()
+
+
+def write_through_a_view(m, x):
+    y = m.conv(x)
+    y.view(2, -1)[:, ::3] = 0
+    return y
+
+
+def reuse_the_convolution(m, x):
+    y = m.conv(x)
+    return m.norm(y).relu() + y
+
+
+def reuse_the_norm(m, x):
+    y = m.norm(m.conv(x))
+    return F.relu(y) - y
+
+
+def change_the_input_afterwards(m, x):
+    y = m.conv(x)
+    z = m.norm(y).relu_()
+    x.zero_()
+    return y, z
+
+
+def keep_on_the_module(m, x):
+    m.kept = m.conv(x)
+    return m.norm(m.kept), m.kept
+
+
+def with_gradients_inside(m, x):
+    with torch.enable_grad():
+        y = x.clone().requires_grad_()
+        return torch.autograd.grad(m.norm(m.conv(y)).square().sum(), y)
+
+
+def usual(m, x):
+    return F.relu(m.norm(m.conv(x)))
+
+
+BODIES = {
+    "view": lambda m, x: usual(m, x).view(2, -1),
+    "channel shuffle": lambda m, x: (
+        m.conv(x).view(2, 2, 8, 64, 64).transpose(1, 2).reshape(2, 16, 64, 64)
+    ),
+    "view of a slice": lambda m, x: m.conv(x)[0].view(-1),
+    "view of a transpose": lambda m, x: m.conv(x).flatten(2).view(32, -1).T,
+    "numpy": lambda m, x: torch.tensor(m.conv(x).numpy().strides, dtype=torch.float),
+    "strides": lambda m, x: torch.tensor(F.max_pool2d(x, 2).stride(), dtype=torch.float),
+    "noise": lambda m, x: F.dropout(m.conv(x) + torch.randn_like(x), 0.5, True),
+    "several outputs": lambda m, x: {
+        "a": [torch.cat([x, m.conv(x)], 1)],
+        "b": F.interpolate(x, scale_factor=2),
+    },
+    "two norms": lambda m, x: m.norm(m.conv(x)) * m.other(m.conv(x)),
+    "norm alone": lambda m, x: m.norm(m.conv(x)),
+    "other activation": lambda m, x: F.silu(m.norm(m.conv(x))),
+    "batch statistics": lambda m, x: F.batch_norm(m.conv(x), None, None, training=True),
+    **{f.__name__: f for f in (usual, write_through_a_view, reuse_the_convolution, reuse_the_norm)},
+    **{
+        f.__name__: f
+        for f in (change_the_input_afterwards, keep_on_the_module, with_gradients_inside)
+    },
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("learnt", [False, True])
+def test_the_same_values_in_the_same_layout(name, learnt):
+    """`learnt` is a network that takes another branch after it has shown the usual one."""
+    plain, boosted = pair(network(usual if learnt else BODIES[name]))
+    x = torch.randn(2, 3, 64, 64)
+    agree(
+        plain,
+        boosted,
+        x,
+        passes=2,
+        mode="no_grad" if learnt or "gradients" in name else "inference_mode",
+    )
+    plain.body = boosted.body = BODIES[name]
+    agree(plain, boosted, x, passes=2)
+    assert {boosts.CHANNELS_LAST, boosts.FOLD} <= shared_state()["acted"]
+
+
+def test_a_layout_of_the_users_choosing_stays():
+    x = torch.randn(2, 3, 64, 64)
+    agree(*pair(network(usual)), x.contiguous(memory_format=torch.channels_last))
+    agree(*pair(network(usual).to(memory_format=torch.channels_last)), x)
+
+
+def test_an_error_on_the_way_leaves_the_right_values():
+    plain, boosted = pair(network(usual))
+    x = torch.randn(2, 3, 64, 64)
+    agree(plain, boosted, x)
+    for model in (plain, boosted):
+        model.body = lambda m, x: (setattr(m, "kept", m.conv(x)), 1 / 0)
+        with torch.no_grad(), pytest.raises(ZeroDivisionError):
+            model(x)
+    assert_alike(boosted.kept, plain.kept)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_random_convolutions(frozen):
+    choose = random.Random(0).choice
+    for _ in range(30):
+        inputs, outputs, size = choose([16, 128]), choose([16, 256]), choose([1, 3, (1, 5)])
+        padding, stride = choose([0, 1, (2, 0)]), choose([1, 2, (2, 1)])
+        layer = nn.Conv2d(
+            inputs,
+            outputs,
+            size,
+            stride,
+            padding,
+            choose([1, 2]),
+            choose([1, 1, 4, 16]),
+            choose([True, False]),
+            choose(["zeros", "zeros", "reflect"]),
+        )
+        norm = choose(
+            [
+                models.unit(1, outputs)[1],
+                nn.BatchNorm2d(outputs, affine=False),
+                nn.GroupNorm(4, outputs),
+            ]
+        )
+        pool = nn.AdaptiveAvgPool2d(choose([9, 30]))
+        model = nn.Sequential(
+            models.unit(3, inputs), pool, layer, norm, choose([nn.ReLU(), nn.ReLU(True), nn.Tanh()])
+        )
+        agree(
+            *pair(model.eval(), frozen_weights=frozen),
+            torch.randn(choose([1, 2]), 3, 80, 80),
+            passes=2,
+        )
