@@ -23,7 +23,10 @@ bench: $(READY)
 	$(BIN)/python -m pip install --quiet transformers
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/profiler.py
+	$(BIN)/python benchmarks/speedups.py
+	$(BIN)/python benchmarks/sharing.py
 
 docs: $(READY)
 	$(BIN)/cpudoctor explain --markdown > docs/findings.md
@@ -51,5 +54,5 @@ clean:
 $(READY): pyproject.toml scripts/install_torch.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py
-	$(BIN)/python -m pip install --quiet --editable ".[torch,test]" tox
+	$(BIN)/python -m pip install --quiet --editable ".[torch,plot,test]" tox
 	touch $@

@@ -1,6 +1,7 @@
 """Interleaved runs of whole commands, for an otherwise idle machine."""
 
 import compileall
+import math
 import random
 import statistics
 import subprocess
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import cpudoctor
+from cpudoctor.tuning.evidence import student
 
 T = TypeVar("T")
 
@@ -22,14 +24,16 @@ def wall_time(command: Sequence[object]) -> float:
     return time.perf_counter() - began
 
 
-def interleave(trials: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
-    """Every trial once a round, in a new order each time, after one round to warm the caches."""
+def interleave(
+    trials: Mapping[str, Callable[[], T]], rounds: int, warm_up: int = 1
+) -> dict[str, list[T]]:
+    """Every trial once a round, in a new order each time, after rounds that warm the caches."""
     results: dict[str, list[T]] = {name: [] for name in trials}
     order = random.Random(0)
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name in order.sample(list(trials), len(trials)):
             results[name].append(trials[name]())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[warm_up:] for name, values in results.items()}
 
 
 def spread(values: Sequence[float], unit: str = "") -> str:
@@ -39,3 +43,12 @@ def spread(values: Sequence[float], unit: str = "") -> str:
 def ratios(over: Sequence[float], under: Sequence[float]) -> list[float]:
     """Round by round, so that a slow spell of the machine cancels out."""
     return [a / b for a, b in zip(over, under, strict=True)]
+
+
+def interval(ratios: Sequence[float]) -> str:
+    """The geometric mean, with its 95% interval from Student's t."""
+    logs = [math.log(ratio) for ratio in ratios]
+    mean, margin = statistics.fmean(logs), 0.0
+    if len(logs) > 1:
+        margin = student(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{math.exp(mean):.2f} ({math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f})"

@@ -12,7 +12,7 @@ WARM_UP = 2
 
 torch.manual_seed(0)
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused="--fused" in sys.argv or None)
 seconds, losses = [], []
 for _ in range(WARM_UP + int(sys.argv[1])):
     tokens = torch.randint(model.config.vocab_size, (2, 64))

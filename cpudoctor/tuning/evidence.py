@@ -24,6 +24,10 @@ class Result:
     interval: tuple[float, float] | None = None
 
 
+def student(freedom: int) -> float:
+    return _T[min(freedom, len(_T)) - 1]
+
+
 def noise(trials: Iterable[Trial]) -> tuple[float, int]:
     """One run's standard deviation and its degrees of freedom, from each setup against itself.
 
@@ -56,7 +60,7 @@ def judge(pairs: Sequence[tuple[Trial, Trial]], everything: Iterable[Trial]) -> 
     if len(pairs) < 2 or not freedom:
         return Result("inconclusive", math.exp(mean))
     spread = max(deviation * math.sqrt(2), statistics.stdev(gains))
-    margin = _T[min(freedom, len(_T)) - 1] * spread / math.sqrt(len(pairs))
+    margin = student(freedom) * spread / math.sqrt(len(pairs))
     low, high = math.exp(mean - margin), math.exp(mean + margin)
     if low > 1 and mean > math.log(1.01):
         return Result("faster", math.exp(mean), (low, high))

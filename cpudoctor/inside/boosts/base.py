@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from typing import Any, Callable
 
@@ -28,6 +29,9 @@ class Context:
         self.torch = torch
         self.names: set[str] = set()
         self._state = shared_state()
+        newer = hasattr(torch, "get_autocast_dtype")
+        on_cpu = functools.partial(torch.is_autocast_enabled, "cpu")
+        self._autocast = on_cpu if newer else torch.is_autocast_cpu_enabled
 
     def acted(self, name: str) -> None:
         if name not in self._state["acted"]:
@@ -47,6 +51,10 @@ class Context:
             and not tensor.is_nested
         )
 
+    def is_transforming(self) -> bool:
+        """Autocast and vmap, which a model may also enter by itself."""
+        return bool(self._autocast() or self.torch._C._are_functorch_transforms_active())
+
     def may_change_kernels(self) -> bool:
         """Not while a graph is being captured, which would keep our private operators, and not
         where the user has asked for particular kernels, types or reproducible bits."""
@@ -54,14 +62,12 @@ class Context:
         modes = (
             native._get_dispatch_stack_at(n) for n in range(native._len_torch_dispatch_stack())
         )
-        autocast = getattr(native, "_is_any_autocast_enabled", torch.is_autocast_cpu_enabled)
         return not (
-            native._get_tracing_state()
-            or native._are_functorch_transforms_active()
+            self.is_transforming()
+            or native._get_tracing_state()
             or torch.autograd.forward_ad._current_level >= 0
             or getattr(getattr(torch, "compiler", None), "is_compiling", bool)()
             or any(not hasattr(mode, "only_observes") for mode in modes)
-            or autocast()
             or not native._get_mkldnn_enabled()
             or torch.are_deterministic_algorithms_enabled()
         )

@@ -13,8 +13,9 @@ import weakref
 from typing import Any, Callable
 
 from ...core.boosts import CHANNELS_LAST, FOLD
+from . import race
 from .base import Context, Handler
-from .convolution import Convolution, Kernels
+from .convolution import Kernels
 from .fold_batchnorm import Folder
 
 _ASKING = """dim size shape ndim dtype device numel __len__ requires_grad is_floating_point is_cuda
@@ -27,8 +28,8 @@ mean pad max_pool2d _max_pool2d avg_pool2d adaptive_avg_pool2d interpolate conv_
 _ASKS, _IGNORE_LAYOUT = frozenset(_ASKING.split()), frozenset(_INDIFFERENT.split())
 _DROPOUTS = ("dropout", "dropout2d")
 _SMALLEST_INPUT = 1 << 14
-# Seeing a call takes microseconds, so there must be this many computed values for each.
-_VALUES_A_CALL = 5000
+# Computed values for each call that is seen, which takes tens of microseconds.
+_NEVER_PAYS, _ALWAYS_PAYS = 5000, 120_000
 
 
 class ChannelsLast:
@@ -50,31 +51,32 @@ class ChannelsLast:
         convolutions = sum(isinstance(part, torch.nn.Conv2d) for part in parts)
         if closed or convolutions < 2 or not self._kernels.available:
             return None
-        return functools.partial(self._network, set())
+        return functools.partial(self._network, {})
 
     def _network(
-        self, lost: set[int], plain: Callable[[], Any], module: Any, arguments: Any, keywords: Any
+        self, verdicts: dict[int, Any], plain: Any, module: Any, arguments: Any, keywords: Any
     ) -> Any:
-        """Where this one steps aside, its parts get their own chance."""
+        """`verdicts` has, for each rough size of input: True, False, or an audit in between."""
         context, torch = self._context, self._torch
         if torch.is_grad_enabled() or getattr(self._local, "inside", False):
             return plain()
-        images = [
-            x for x in (*arguments, *keywords.values()) if context.is_plain(x) and x.dim() == 4
-        ]
-        size = images[0].numel() if images else 0
-        if size < _SMALLEST_INPUT or size.bit_length() in lost or not context.may_change_kernels():
+        values = (*arguments, *keywords.values())
+        size = next((x.numel() for x in values if context.is_plain(x) and x.dim() == 4), 0)
+        verdict = verdicts.get(size.bit_length())
+        # Where this one steps aside, its parts get their own chance.
+        if size < _SMALLEST_INPUT or verdict is False or not context.may_change_kernels():
             return plain()
         folder = Folder(context, self._kernels, self._recipes) if FOLD in context.names else None
         run = _Pass(context, self._kernels, folder)
         self._local.inside = True
         try:
-            with context.function_mode(run.call):
-                return plain()
+            if isinstance(verdict, race.Audit):
+                return verdict.run(plain, lambda: run.make(plain)) if verdict.name else plain()
+            result = run.make(plain)
+            verdicts.setdefault(size.bit_length(), run.verdict())
+            return result
         finally:
             self._local.inside = False
-            if not run.finish():
-                lost.add(size.bit_length())
 
 
 class _Pass:
@@ -91,7 +93,17 @@ class _Pass:
         self._ours: dict[int, Any] = {}
         self._calls = self._convolutions = self._values = self._restored = 0
 
-    def call(self, function: Any, arguments: Any, keywords: Any) -> Any:
+    def make(self, plain: Callable[[], Any]) -> Any:
+        try:
+            with self._context.function_mode(self._call):
+                return plain()
+        finally:
+            if self._folder:
+                self._folder.settle()
+            alive = (reference() for reference in list(self._ours.values()))
+            self._restore([image for image in alive if image is not None])
+
+    def _call(self, function: Any, arguments: Any, keywords: Any) -> Any:
         self._calls += 1
         name = _name(function)
         if name in _ASKS:
@@ -99,9 +111,7 @@ class _Pass:
         ours = self._ours_among((*arguments, *keywords.values()))
         result = self._folder and self._folder.expected(function, arguments, keywords)
         if result is None and function is self._torch.conv2d:
-            result = self._convolve(
-                Convolution.of(self._context, *arguments, **keywords), bool(ours)
-            )
+            result = None if keywords else self._convolve(arguments, bool(ours))
             if result is not None:
                 return result
         if result is None:
@@ -116,14 +126,15 @@ class _Pass:
             self._keep(result)
         return result
 
-    def _convolve(self, call: Convolution | None, is_ours: bool) -> Any:
-        context = self._context
-        if call is None or self._torch.is_grad_enabled() or not context.may_change_kernels():
+    def _convolve(self, arguments: Any, is_ours: bool) -> Any:
+        context, call = self._context, self._kernels.accept(arguments)
+        if call is None or self._torch.is_grad_enabled() or context.is_transforming():
             return None
         # An image in a layout of the user's own choosing is left to torch.
         if not (is_ours or call.source.is_contiguous()):
             return None
-        result = self._folder.convolve(call) if self._folder else self._kernels.convolve(call)
+        folds = self._kernels.can_fold(call)
+        result = (self._folder if self._folder and folds else self._kernels).convolve(call)
         self._convolutions += 1
         self._values += result.numel()
         self._keep(result)
@@ -153,17 +164,11 @@ class _Pass:
                 with torch.inference_mode(image.is_inference()):
                     image.data = image.detach().clone(memory_format=torch.contiguous_format)
 
-    def finish(self) -> bool:
-        """Whether it was worth it."""
-        if self._folder:
-            self._folder.settle()
-        self._restore(
-            [image for image in (ref() for ref in self._ours.values()) if image is not None]
-        )
-        return (
-            self._restored * 2 <= self._convolutions
-            and self._values >= self._calls * _VALUES_A_CALL
-        )
+    def verdict(self) -> bool | race.Audit:
+        values = self._values / max(1, self._calls)
+        if self._restored * 2 > self._convolutions or values < _NEVER_PAYS:
+            return False
+        return values > _ALWAYS_PAYS or race.Audit(CHANNELS_LAST)
 
 
 def _name(function: Any) -> str:

@@ -53,12 +53,12 @@ class Folder:
             recipes[key] = Recipe(weakref.ref(call.weight, lambda _: recipes.pop(key, None)))
         recipe = self._recipe = recipes[key]
         tensors = [ref and ref() for ref in recipe.norm]
-        alive = all(
-            not ref or (self._context.is_plain(t) and t.shape == call.weight.shape[:1])
-            for ref, t in zip(recipe.norm, tensors)
-        )
-        self._norm = (*tensors, recipe.epsilon) if tensors and alive and not recipe.failed else ()
-        result = self._kernels.convolve(call, self._norm, bool(self._norm) and recipe.relu)
+        self._norm = (*tensors, recipe.epsilon) if tensors and not recipe.failed else ()
+        try:
+            result = self._kernels.convolve(call, self._norm, bool(self._norm) and recipe.relu)
+        except (RuntimeError, TypeError):  # the norm has been replaced, or changed its type
+            self._norm = ()
+            result = self._kernels.convolve(call)
         self._call, self._stage, self._latest = call, _AFTER_CONVOLUTION, weakref.ref(result)
         self._wrong = [(self._latest, _AFTER_CONVOLUTION)] if self._norm else []
         return result
@@ -93,7 +93,7 @@ class Folder:
         follows, recipe = self._call and arguments and arguments[0] is self._latest(), self._recipe
         if follows and self._stage == _AFTER_CONVOLUTION:
             norm = self._as_norm(function, arguments, keywords)
-            if norm:
+            if norm and all(t is None or self._context.is_plain(t) for t in norm[:4]):
                 recipe.norm = tuple(None if t is None else weakref.ref(t) for t in norm[:4])
                 recipe.epsilon, recipe.relu = norm[4], False
                 self._stage, self._latest = _AFTER_NORM, weakref.ref(result)
@@ -130,8 +130,7 @@ class Folder:
         )
         given = {**dict(zip(names, arguments)), **keywords}
         tensors = [given.get(name) for name in names[1:5]]
-        plain = all(t is None or self._context.is_plain(t) for t in tensors)
-        if given.get("training") or tensors[0] is None or tensors[1] is None or not plain:
+        if given.get("training") or tensors[0] is None or tensors[1] is None:
             return ()
         return (*tensors, given.get("eps", 1e-5))
 

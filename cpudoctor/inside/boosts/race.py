@@ -40,8 +40,8 @@ def winner(usual: Callable[[], Any], challengers: dict[str, Callable[[], Any]]) 
 
 
 class Audit:
-    """Holds a winner to its promise in the program's own calls, which it shares with torch's
-    kernel for a while. A race finds its weight in the cache, and a real call seldom does."""
+    """Times a challenger in the program's own calls, which it shares with torch's way for a
+    while. A race finds its weight in the cache, and a real call seldom does."""
 
     def __init__(self, name: str | None) -> None:
         self.name = name

@@ -9,12 +9,12 @@ _CONSTANTS = (bool, int, str, type(None))
 
 def careful_key(torch: Any, value: Any) -> Any:
     """For what the recorder's quick key cannot read: lists, subclasses, sparse and nested."""
+    if isinstance(value, (list, tuple)):
+        return tuple([careful_key(torch, item) for item in value])
     if isinstance(value, torch.Tensor):
         if value.is_nested or value.layout != torch.strided:
             return str(describe(torch, value))
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, (list, tuple)):
-        return tuple([careful_key(torch, item) for item in value])
     # Numbers change from step to step, and those that matter show in the result's shape.
     return value if type(value) in (bool, str) else None
 
@@ -28,7 +28,7 @@ def describe(torch: Any, value: Any) -> Any:
         "dtype": str(value.dtype).rpartition(".")[2],
         "itemsize": value.element_size(),
     }
-    if value.device.type != "cpu":
+    if not value.is_cpu:
         facts["kind"] = value.device.type
     elif type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         facts["kind"] = type(value).__name__
@@ -49,15 +49,21 @@ def describe(torch: Any, value: Any) -> Any:
     return facts
 
 
-def describe_call(torch: Any, func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, Any]:
-    schema = func._schema
-    given = {**dict(zip((row.name for row in schema.arguments), args)), **kwargs}
-    return {
-        "arguments": {
-            row.name: describe(torch, given.get(row.name, row.default_value))
-            for row in schema.arguments
-        },
-        "written": [r.name for r in schema.arguments if r.alias_info and r.alias_info.is_write],
-        "results": describe(torch, result if isinstance(result, (list, tuple)) else [result]),
-        "pointwise": any(str(tag).endswith("pointwise") for tag in getattr(func, "tags", ())),
-    }
+class Schema:
+    """Read once for each operator, since that is slow."""
+
+    def __init__(self, torch: Any, func: Any) -> None:
+        rows = func._schema.arguments
+        self._torch, self._defaults = torch, {row.name: row.default_value for row in rows}
+        self._written = [row.name for row in rows if row.alias_info and row.alias_info.is_write]
+        self._pointwise = any(str(tag).endswith("pointwise") for tag in getattr(func, "tags", ()))
+
+    def describe(self, args: Any, kwargs: Any, result: Any) -> dict[str, Any]:
+        given = {**self._defaults, **dict(zip(self._defaults, args)), **kwargs}
+        results = result if isinstance(result, (list, tuple)) else [result]
+        return {
+            "arguments": {name: describe(self._torch, value) for name, value in given.items()},
+            "written": self._written,
+            "results": describe(self._torch, results),
+            "pointwise": self._pointwise,
+        }

@@ -9,12 +9,15 @@ from time import perf_counter
 from typing import Any
 
 from ..stack import users_line
-from .operands import careful_key, describe_call
+from .operands import Schema, careful_key
 from .reuse import Reuse
 
 FORWARD, BACKWARD, OPTIMIZER, OTHER = "forward", "backward", "optimizer", "other"
 MOST_CELLS = 50_000
-_PLAIN, _VIEW, _COMPOSITE, _IGNORED = range(4)
+_PLAIN, _VIEW, _COPY, _COMPOSITE, _IGNORED = range(5)
+# Their layouts are told apart, as are those of gradients, which are often expanded.
+_BY_LAYOUT = ("clone", "copy_", "_to_copy")
+_NUMBERS = (int, float, type(None))
 _FREE = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"))
 
 
@@ -36,6 +39,8 @@ class Recorder:
         self._node = getattr(torch._C, "_current_autograd_node", lambda: None)
         self._composite_key = torch._C.DispatchKey.CompositeImplicitAutograd
         self._operators: dict[int, tuple[int, str, Any]] = {}
+        self._schemas: dict[int, Schema] = {}
+        self._lines: dict[Any, str | None] = {}
         self._signatures: dict[Any, dict[str, Any]] = {}
         self.cells: dict[Any, Cell] = {}
         # The cells with calls in the present step.
@@ -54,64 +59,74 @@ class Recorder:
 
     def _make_mode(self) -> Any:
         base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
-        dispatch = self._dispatch
-
-        class Mode(base):  # type: ignore[misc]
-            supports_higher_order_operators = only_observes = True
-
-            @classmethod
-            def ignore_compile_internals(cls) -> bool:
-                return True  # or torch.compile would fall back to eager
-
-            @classmethod
-            def _should_skip_dynamo(cls) -> bool:
-                return False  # that wrapper imports the compiler, and is slow
-
-            def __torch_dispatch__(
-                self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
-                return dispatch(func, types, args, kwargs or {})
-
+        members: dict[str, Any] = {
+            "__torch_dispatch__": self._make_dispatch(),
+            "supports_higher_order_operators": True,
+            "only_observes": True,
+            # Or torch.compile would fall back to eager.
+            "ignore_compile_internals": classmethod(lambda _: True),
+            # That wrapper imports the compiler, and is slow. The strategy below does its job.
+            "_should_skip_dynamo": classmethod(lambda _: False),
+        }
         with contextlib.suppress(AttributeError):
             frames = self._torch._C._dynamo.eval_frame
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(
-                Mode.__torch_dispatch__.__code__, frames._FrameExecStrategy(skip, skip)
-            )
-        return Mode()
+            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            frames.set_code_exec_strategy(members["__torch_dispatch__"].__code__, skip)
+        return type("Observer", (base,), members)()
 
-    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        kind, name, call = self._operators.get(id(func)) or self._meet(func)
-        if self.paused or kind == _IGNORED:
-            return call(*args, **kwargs)
-        if kind == _COMPOSITE and not types and self._are_dense(args):
-            # Under inference_mode these arrive whole. This runs the same C++, with us watching.
-            self._torch._C._push_on_torch_dispatch_stack(self.mode)
+    def _make_dispatch(self) -> Any:
+        """One flat function. After a product has streamed its weight, no code is in the cache,
+        and each further call costs several microseconds."""
+        torch, operators, current_node = self._torch, self._operators, self._node
+        tensors = self._tensors
+
+        def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kind, name, call = operators.get(id(func)) or self._meet(func)
+            kwargs = kwargs or {}
+            if self.paused or kind == _IGNORED:
+                return call(*args, **kwargs)
+            if kind == _COMPOSITE and not types and self._are_dense(args):
+                # Under inference_mode these arrive whole. This runs the same C++, in our sight.
+                torch._C._push_on_torch_dispatch_stack(mode)
+                try:
+                    return func._op_dk(self._composite_key, *args, **kwargs)
+                finally:
+                    torch._C._pop_torch_dispatch_stack(None)
+            began = perf_counter()
+            result = call(*args, **kwargs)
+            ended = perf_counter()
             try:
-                return func._op_dk(self._composite_key, *args, **kwargs)
-            finally:
-                self._torch._C._pop_torch_dispatch_stack(None)
-        began = perf_counter()
-        result = call(*args, **kwargs)
-        ended = perf_counter()
-        try:
-            phase, module, node = self.phase, self.module, self._node()
-            if node is not None:
-                phase, module, self.backward_ended = BACKWARD, self._module_of(node), ended
-            signature = name if kind == _VIEW else self._signature(func, args, kwargs, result)
-            cell = self.cells.get((signature, phase, module))
-            if cell is None:
-                cell = self._add(signature, phase, module, func, args, kwargs, result)
-            if not cell.calls:
-                self.touched.append(cell)
-            cell.calls += 1
-            cell.seconds += ended - began
-            if self.reuse and "reuse" in cell.facts:
-                self.reuse.touch(name, args, result, cell.facts["reuse"])
-        except Exception:
-            pass  # its time counts as outside operators
-        self.own_seconds += perf_counter() - ended
-        return result
+                phase, module = self.phase, self.module
+                node = None if phase is FORWARD else current_node()
+                if node is not None:
+                    phase, module, self.backward_ended = BACKWARD, self._module_of(node), ended
+                key: tuple[Any, ...] = (phase, module, name)
+                if kind == _PLAIN and node is None and not kwargs:
+                    try:
+                        first = result[0] if type(result) is tuple else result
+                        key += (call, first.dtype, first.shape)
+                        for value in args:
+                            if type(value) in tensors:
+                                key += (value.shape,)
+                            elif type(value) not in _NUMBERS:
+                                key += (careful_key(torch, value),)
+                    except (AttributeError, RuntimeError):  # no tensor, or a nested one
+                        key = (phase, module, name, call, careful_key(torch, (args, result)))
+                elif kind != _VIEW:
+                    key += (call, careful_key(torch, (args, (*kwargs.values(), result))))
+                cell = self.cells.get(key) or self._add(key, func, args, kwargs, result)
+                if not cell.calls:
+                    self.touched.append(cell)
+                cell.calls += 1
+                cell.seconds += ended - began
+                if self.reuse and "reuse" in cell.facts:
+                    self.reuse.touch(name, args, result, cell.facts["reuse"])
+            except Exception:
+                pass  # its time counts as outside operators
+            self.own_seconds += perf_counter() - ended
+            return result
+
+        return dispatch
 
     def _meet(self, func: Any) -> tuple[int, str, Any]:
         torch, schema = self._torch, getattr(func, "_schema", None)
@@ -130,6 +145,8 @@ class Recorder:
             reshapes = any(str(tag).endswith("inplace_view") for tag in getattr(func, "tags", ()))
             if kind == _PLAIN and (view or reshapes or name in _FREE):
                 kind = _VIEW
+            elif kind == _PLAIN and name in _BY_LAYOUT:
+                kind = _COPY
         call = func._op if type(func).__name__ == "OpOverload" else func
         known = self._operators[id(func)] = (kind, name if space == "aten" else full, call)
         return known
@@ -143,48 +160,35 @@ class Recorder:
                 return False
         return True
 
-    def _signature(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
-        key, tensors = [id(func)], self._tensors  # type: list[Any], Any
-        for value in (*args, *kwargs.values(), result):
-            kind = type(value)
-            if kind in tensors:
-                try:
-                    key += (value.shape, value.stride(), value.dtype)
-                except RuntimeError:
-                    key.append(careful_key(self._torch, value))
-            elif kind is not float and kind is not int and value is not None:
-                key.append(careful_key(self._torch, value))
-        return tuple(key)
-
     def _module_of(self, node: Any) -> str | None:
         number = node._sequence_nr() if hasattr(node, "_sequence_nr") else -1
         index = bisect_right(self.first_nodes, number) - 1
         # The nodes that add up gradients have the largest number there is.
         return self.node_modules[index] if index >= 0 and number < 1 << 63 else None
 
-    def _add(
-        self,
-        signature: Any,
-        phase: str,
-        module: str | None,
-        func: Any,
-        args: Any,
-        kwargs: Any,
-        result: Any,
-    ) -> Cell:
+    def _add(self, key: Any, func: Any, args: Any, kwargs: Any, result: Any) -> Cell:
+        phase, module, signature = key[0], key[1], key[2:]
         kind, name, _ = self._operators[id(func)]
         if len(self.cells) >= MOST_CELLS:
             overflow = Cell({"name": name, "overflow": True}, phase, None)
             return self.cells.setdefault((name, phase), overflow)
         facts = self._signatures.get(signature)
         if facts is None:
-            facts = {"name": name, "view": kind == _VIEW, "at": users_line()}
+            facts = {"name": name, "view": kind == _VIEW, "at": self._line(name, phase, module)}
             if kind != _VIEW and hasattr(func, "_schema"):
                 with contextlib.suppress(Exception):
-                    facts.update(describe_call(self._torch, func, args, kwargs, result), reuse={})
+                    if id(func) not in self._schemas:
+                        self._schemas[id(func)] = Schema(self._torch, func)
+                    facts.update(self._schemas[id(func)].describe(args, kwargs, result), reuse={})
             self._signatures[signature] = facts
-        cell = self.cells[signature, phase, module] = Cell(facts, phase, module)
+        cell = self.cells[key] = Cell(facts, phase, module)
         return cell
+
+    def _line(self, name: str, phase: str, module: str | None) -> str | None:
+        """A layer's growing shapes, as in decoding, all come from the same line."""
+        if module is None or (name, phase, module) not in self._lines:
+            self._lines[name, phase, module] = users_line()
+        return self._lines[name, phase, module]
 
     def calibrate(self) -> tuple[float, float]:
         """The seconds of an operator with no work to do, and the seconds that it takes to get

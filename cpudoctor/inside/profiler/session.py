@@ -28,8 +28,11 @@ class Session(steps.Listener):
         self._torch, self._after_step = torch, after_step
         self._recorder = Recorder(torch)
         self._call_seconds, self._unseen_seconds = self._recorder.calibrate()
-        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._next_node = getattr(torch._C._autograd, "_get_sequence_nr", None)
+        # By id, as not every module has a hash.
+        self._names: dict[int, str] = {}
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._has_gradients = torch.is_grad_enabled
+        self._next_node: Any = getattr(torch._C._autograd, "_get_sequence_nr", None)
         self._thread = threading.current_thread()
         self._faults: dict[str, dict[str, Any]] = {}
         self._notes: dict[str, Any] = {"models": {}, "optimizers": {}, "loaders": {}}
@@ -142,7 +145,7 @@ class Session(steps.Listener):
         if recorder.paused:
             return call()
         with contextlib.suppress(Exception):
-            if module not in self._names:
+            if id(module) not in self._names:
                 self._name(module)
         phase, recorder.phase = recorder.phase, FORWARD
         try:
@@ -154,28 +157,30 @@ class Session(steps.Listener):
         return result
 
     def layer(self, call: Any, module: Any, arguments: Any, keywords: Any) -> Any:
-        recorder = self._recorder
-        outer = recorder.module
-        # One that defines __eq__, as a dataclass does, has no hash.
-        self._enter(self._names.get(module, outer) if module.__hash__ else outer)
+        recorder, marking = self._recorder, self._next_node and self._has_gradients()
+        outer, recorder.module = recorder.module, self._names.get(id(module), recorder.module)
+        if marking:
+            self._mark()
         try:
             return call(module, *arguments, **keywords)
         finally:
-            self._enter(outer)
+            recorder.module = outer
+            if marking:
+                self._mark()
 
-    def _enter(self, name: str | None) -> None:
+    def _mark(self) -> None:
         recorder = self._recorder
-        recorder.module = name
-        if self._next_node and len(recorder.first_nodes) < _MOST_MARKS:
+        if len(recorder.first_nodes) < _MOST_MARKS:
             recorder.first_nodes.append(self._next_node())
-            recorder.node_modules.append(name)
+            recorder.node_modules.append(recorder.module)
 
     def _name(self, model: Any) -> None:
-        root = type(model).__name__
+        root, names, modules = type(model).__name__, self._names, self._modules
         self._note("models", root, users_line())
         for path, module in model.named_modules():
-            if module.__hash__:
-                self._names[module] = f"{root}.{path}" if path else root
+            if id(module) not in names:
+                weakref.finalize(module, names.pop, id(module), None).atexit = False
+            names[id(module)], modules[id(module)] = f"{root}.{path}" if path else root, module
 
     def optimizer_made(self, optimizer: Any) -> None:
         self._note("optimizers", type(optimizer).__name__, {"at": users_line()})
@@ -255,11 +260,11 @@ class Session(steps.Listener):
 
     def _inspect(self) -> None:
         with self._unobserved():
-            for module, name in list(self._names.items()):
+            for key, module in list(self._modules.items()):
                 with contextlib.suppress(Exception):
                     found = weights.faults(self._torch, module)
                     if found:
-                        self._faults[name] = found
+                        self._faults[self._names[key]] = found
 
     def _note(self, kind: str, key: str, value: Any) -> None:
         if len(self._notes[kind]) < _MOST_NOTES:

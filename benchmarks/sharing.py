@@ -1,0 +1,49 @@
+"""Where CPUs are scarce: two jobs side by side, and one under a quota of one CPU.
+
+Usage: sharing.py [ROUNDS]. The quota needs a writable cgroup v1 cpu controller.
+"""
+
+import os
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+import jobs
+from jobs import DOCTOR
+from tabulate import tabulate
+from timing import interleave, interval, ratios
+
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 4
+GROUP = Path(f"/sys/fs/cgroup/cpu/cpudoctor-bench-{os.getpid()}")
+IN_GROUP = ["sh", "-c", f'echo $$ > {GROUP}/cgroup.procs && exec "$@"', "sh"]
+
+
+def trial(command: list[str], copies: int) -> float:
+    processes = [jobs.start(command) for _ in range(copies)]
+    return statistics.fmean(jobs.finish(process)["step"] for process in processes)
+
+
+def row(label: str, workload: str, prefix: list[str], copies: int) -> tuple[str, ...]:
+    script = [sys.executable, *jobs.script(workload)]
+    boosted = [DOCTOR, "run", "--boost", "--processes", str(copies), "--", *script]
+    trials = {"stock": script, "boosted": boosted}
+    steps = interleave(
+        {name: partial(trial, [*prefix, *words], copies) for name, words in trials.items()},
+        ROUNDS,
+        0,
+    )
+    medians = (f"{statistics.median(steps[name]) * 1000:.0f} ms" for name in trials)
+    return label, workload, *medians, interval(ratios(steps["stock"], steps["boosted"]))
+
+
+WORKLOADS = ("distilgpt2 decoding", "ResNet-50 inference")
+rows = [row("two jobs", workload, [], 2) for workload in WORKLOADS]
+if os.access(GROUP.parent, os.W_OK):
+    GROUP.mkdir()
+    try:
+        (GROUP / "cpu.cfs_quota_us").write_text((GROUP / "cpu.cfs_period_us").read_text())
+        rows += [row("a quota of one CPU", workload, IN_GROUP, 1) for workload in WORKLOADS]
+    finally:
+        GROUP.rmdir()
+print(tabulate(rows, ("case", "workload", "stock", "run --boost", "speed"), "github"))

@@ -1,0 +1,108 @@
+"""Four ordinary scripts under each launcher. Usage: speedups.py [ROUNDS [FOLDER_OF_PLANS]]
+
+A plan that the folder lacks is tuned first, with the default budget.
+"""
+
+import json
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import jobs
+from jobs import DOCTOR, WORKLOADS
+from tabulate import tabulate
+from timing import interleave, interval, ratios
+
+import cpudoctor
+from cpudoctor.core.allocator import find_libraries
+from cpudoctor.core.host import Host
+
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
+PLANS = Path(sys.argv[2] if sys.argv[2:] else tempfile.mkdtemp())
+PYTHON, CORES = sys.executable, str(cpudoctor.physical_cores())
+RECIPE = {
+    "OMP_NUM_THREADS": CORES,
+    "MKL_NUM_THREADS": CORES,
+    "OMP_WAIT_POLICY": "ACTIVE",
+    "OMP_DYNAMIC": "FALSE",
+    "MKL_DYNAMIC": "FALSE",
+}
+ONE_INTEROP_THREAD = """import runpy, sys, torch
+torch.set_num_interop_threads(1)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")"""
+TCMALLOC = find_libraries(Host(), "x86_64").get("tcmalloc") or sys.exit("tcmalloc is missing")
+EXPERT, BOOST, TUNED = "tcmalloc and fused=True", "run --boost", "the tuned plan"
+
+
+def tuned_plan(workload: str) -> str:
+    plan = PLANS / Path(WORKLOADS[workload][0]).with_suffix(".json")
+    if not plan.exists():
+        tune = [DOCTOR, "tune", "-o", plan, "--", PYTHON, *jobs.script(workload, 1000)]
+        subprocess.run(tune, check=True, stdout=sys.stderr)
+    return str(plan)
+
+
+def launchers(workload: str) -> dict[str, tuple[list[str], dict[str, str]]]:
+    script = jobs.script(workload)
+    return {
+        "stock": ([PYTHON, *script], {}),
+        "the static recipe": ([PYTHON, "-c", ONE_INTEROP_THREAD, *script], RECIPE),
+        "xeon.run_cpu": ([PYTHON, "-m", "torch.backends.xeon.run_cpu", *script], {}),
+        EXPERT: ([PYTHON, *script, "--fused"], {"LD_PRELOAD": TCMALLOC}),
+        "run": ([DOCTOR, "run", "--", PYTHON, *script], {}),
+        BOOST: ([DOCTOR, "run", "--boost", "--", PYTHON, *script], {}),
+        TUNED: ([DOCTOR, "run", "--plan", tuned_plan(workload), "--", PYTHON, *script], {}),
+    }
+
+
+def trial(workload: str, name: str, command: list[str], env: dict[str, str]) -> dict:
+    result = jobs.finish(jobs.start(command, env))
+    print(json.dumps([workload, name, result["step"], result["gigabytes"]]), file=sys.stderr)
+    return result
+
+
+def speeds(workload: str, name: str, against: str = "stock") -> list[float]:
+    return ratios(*([run["step"] for run in results[workload][key]] for key in (against, name)))
+
+
+def overall(name: str, against: str = "stock") -> str:
+    rounds = zip(*(speeds(workload, name, against) for workload in WORKLOADS), strict=True)
+    return interval([statistics.geometric_mean(each) for each in rounds])
+
+
+def error(runs: dict[str, list[dict]]) -> float:
+    """The largest difference from stock's result, against its largest value."""
+    expected = runs["stock"][0]["result"]
+    worst = max(math.dist(run["result"], expected) for each in runs.values() for run in each)
+    return worst / max(map(abs, expected))
+
+
+results = {
+    workload: interleave(
+        {name: partial(trial, workload, name, *how) for name, how in launchers(workload).items()},
+        ROUNDS,
+        warm_up=0,
+    )
+    for workload in WORKLOADS
+}
+names = list(launchers(next(iter(WORKLOADS))))
+rows = [
+    (name, *(interval(speeds(w, name)) for w in WORKLOADS), overall(name)) for name in names[1:]
+]
+steps = (statistics.median(run["step"] for run in results[w]["stock"]) for w in WORKLOADS)
+rows.insert(0, ("stock, a step", *(f"{step * 1000:.0f} ms" for step in steps), ""))
+for name, against in ((BOOST, EXPERT), (TUNED, BOOST)):
+    each = (interval(speeds(workload, name, against)) for workload in WORKLOADS)
+    rows.append((f"{name} against {against}", *each, overall(name, against)))
+print(tabulate(rows, ("speed", *WORKLOADS, "geometric mean"), "github"), end="\n\n")
+peaks = [
+    (name, *(max(run["gigabytes"] for run in results[w][name]) for w in WORKLOADS))
+    for name in names
+]
+print(tabulate(peaks, ("peak memory, GB", *WORKLOADS), "github", floatfmt=".2f"), end="\n\n")
+print("largest relative difference in a result:", *(f"{error(results[w]):.0e}" for w in WORKLOADS))
