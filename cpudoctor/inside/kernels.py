@@ -14,8 +14,8 @@ from .contention import Contention
 
 Send = Callable[..., None]
 # A longer call means an emulated type; a larger size would only take time.
-_LONG_CALL = 0.02
-_ROUNDS = 3
+_LONG_CALL = 0.008
+_ROUNDS, _PEAK_SECONDS = 3, 2.0
 _ROW = 512
 
 
@@ -64,12 +64,15 @@ def _best(
     kernels: dict[str, tuple[Callable[[], object], float]],
     request: dict[str, Any],
     use_threads: Callable[[int], object],
+    seconds: float = 0,
 ) -> tuple[float, str]:
     """Noise only ever slows a kernel, so the ceiling is the best of interleaved rounds."""
     rates = []
     for threads in request["threads"]:
         use_threads(threads)
-        for _ in range(_ROUNDS):
+        rounds, enough = 0, time.perf_counter() + seconds
+        while rounds < _ROUNDS or time.perf_counter() < enough:
+            rounds += 1
             for name, (kernel, amount) in kernels.items():
                 label = f"{name}, {threads} thread{'s' * (threads > 1)}"
                 rates.append((_rate(kernel, amount, request["window"]), label))
@@ -85,17 +88,22 @@ def _peak(torch: Any, request: dict[str, Any]) -> tuple[float, str]:
         a, b, out = (torch.ones(side, side, dtype=dtype) for _ in range(3))
         return partial(torch.mm, a, b, out=out), 2.0 * side**3
 
-    def convolution(scale: int) -> tuple[Callable[[], object], float]:
-        batch, channels = max(1, scale * scale // 16), 64 * min(scale, 4)
+    def convolution(taps: int, widest: int, scale: int) -> tuple[Callable[[], object], float]:
+        channels = min(32 * scale, widest)
+        batch = max(1, scale * scale // 8)
         image, weight = (
             torch.ones(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
-            for shape in ((batch, channels, 30, 30), (channels, channels, 3, 3))
+            for shape in ((batch, channels, 27 + taps, 27 + taps), (channels, channels, taps, taps))
         )
-        flops = 2.0 * batch * 28 * 28 * channels * channels * 9
+        flops = 2.0 * batch * 28 * 28 * channels * channels * taps * taps
         return partial(torch.nn.functional.conv2d, image, weight), flops
 
     kernels = {}
-    for name, make in (("matrix product", product), ("convolution", convolution)):
+    for name, make in (
+        ("matrix product", product),
+        ("convolution", partial(convolution, 3, 256)),
+        ("7x7 convolution", partial(convolution, 7, 64)),
+    ):
         try:
             for scale in (1, 2, 4, 8, 16, 32):
                 kernel, flops = kernels[name] = make(scale)
@@ -109,7 +117,9 @@ def _peak(torch: Any, request: dict[str, Any]) -> tuple[float, str]:
             kernels.pop(name, None)
     if not kernels:
         raise SystemExit(f"this torch cannot compute in {request['dtype']} on a CPU")
-    return _best(kernels, request, torch.set_num_threads)
+    # A neighbour on the same core takes much of the peak, in spells. Single calls find the gaps.
+    window = request["window"] if request["throttled"] else 0
+    return _best(kernels, {**request, "window": window}, torch.set_num_threads, _PEAK_SECONDS)
 
 
 def _bandwidth(torch: Any, request: dict[str, Any]) -> tuple[float, str]:

@@ -132,6 +132,7 @@ class Bench:
         missing = {name: details for name, details in requests.items() if name not in found}
         if not missing:
             return None
+        throttled = (self._machine.cpu_quota or 1) < 1
         llc = self._machine.last_level_cache_total or 0
         memory = (self._ram.headroom or 2 * _MOST_BYTES) // 2
         buffer = min(max(_LEAST_BYTES, 4 * llc), _MOST_BYTES, max(memory // 2, 8 * _MIB))
@@ -141,7 +142,8 @@ class Bench:
             threads=self._threads,
             bytes=buffer,
             memory=memory,
-            window=_THROTTLED_WINDOW if (self._machine.cpu_quota or 1) < 1 else _WINDOW,
+            throttled=throttled,
+            window=_THROTTLED_WINDOW if throttled else _WINDOW,
         )
         for name, details in missing.items():
             if name in outcome.facts:
