@@ -67,6 +67,15 @@ def with_gradients_inside(m, x):
         return torch.autograd.grad(m.norm(m.conv(y)).square().sum(), y)
 
 
+def write_into_a_buffer(m, x):
+    buffer = torch.zeros(4, 16, 64, 64).contiguous(memory_format=torch.channels_last)
+    first, second = buffer[:2], buffer[2:]
+    first += m.conv(x)
+    torch.add(x, 1, out=second)
+    first.neg_(), second.neg_()
+    return buffer
+
+
 def usual(m, x):
     return F.relu(m.norm(m.conv(x)))
 
@@ -89,7 +98,16 @@ BODIES = {
     "norm alone": lambda m, x: m.norm(m.conv(x)),
     "other activation": lambda m, x: F.silu(m.norm(m.conv(x))),
     "batch statistics": lambda m, x: F.batch_norm(m.conv(x), None, None, training=True),
-    **{f.__name__: f for f in (usual, write_through_a_view, reuse_the_convolution, reuse_the_norm)},
+    **{
+        f.__name__: f
+        for f in (
+            usual,
+            write_through_a_view,
+            reuse_the_convolution,
+            reuse_the_norm,
+            write_into_a_buffer,
+        )
+    },
     **{
         f.__name__: f
         for f in (change_the_input_afterwards, keep_on_the_module, with_gradients_inside)

@@ -15,7 +15,7 @@ import cpudoctor
 from cpudoctor.core import boosts
 from cpudoctor.core.detect import Ram
 from cpudoctor.core.machine import Machine
-from cpudoctor.inside.boosts import base, bf16, race
+from cpudoctor.inside.boosts import base, bf16, fused_optimizer, race
 from cpudoctor.inside.boosts.engine import Booster
 from cpudoctor.inside.boosts.race import winner
 
@@ -297,6 +297,7 @@ def test_fused_optimizers_leave_the_same_weights_and_state(name, options):
     assert_alike(ours["state"], theirs["state"])
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_the_optimizer_is_left_alone_where_fusing_is_unasked_or_wrong():
     for options in (
         {"fused": False},
@@ -372,6 +373,40 @@ def test_bf16_needs_the_instructions_and_hands_back_float32(native, monkeypatch)
     Booster(torch, frozenset([boosts.BF16])).adopt(model)
     assert_alike(model(x), expected, 0.02)
     assert torch.equal(model(x), expected) != native
+
+
+@pytest.mark.parametrize("how", ["compile", "boost"])
+def test_compiled_code_gets_the_same_graphs(how, monkeypatch):
+    class Broken(nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x.sin()
+
+    def graphs(boosted):
+        torch._dynamo.reset()
+        seen, x = [], torch.randint(512, (2, 5))
+        model = nn.Sequential(models.Language(), Broken(), nn.Linear(512, 512))
+        plain, real = copy.deepcopy(model), torch.compile
+
+        def compiled(function):
+            return real(
+                function, backend=lambda g, _: (seen.append(len(g.graph.nodes)), g.forward)[1]
+            )
+
+        if boosted and how == "boost":
+            monkeypatch.setattr(nn.Module, "__call__", nn.Module.__call__)
+            monkeypatch.setattr(torch, "compile", compiled)
+            Booster(torch, frozenset([boosts.COMPILE])).adopt(model)
+        else:
+            model = compiled(cpudoctor.boost(model) if boosted else model)
+        agree(plain, model, x)
+        return seen
+
+    monkeypatch.setattr(nn.Module, "__call__", nn.Module._wrapped_call_impl)
+    monkeypatch.setitem(base.shared_state(), "boosters", {})
+    monkeypatch.setattr(fused_optimizer, "install", lambda *_: None)
+    assert graphs(False) == graphs(True) != []
+    assert has_acted() == ({boosts.COMPILE} if how == "boost" else set())
 
 
 def test_boost_refuses_what_is_no_model():

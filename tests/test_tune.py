@@ -7,14 +7,17 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 import rigs
 
+from cpudoctor.checks import diagnose
 from cpudoctor.core.host import Host
-from cpudoctor.core.plan import Options
+from cpudoctor.core.plan import Options, Plan
 from cpudoctor.measure.trials import Metric, Runner
+from cpudoctor.model.snapshot import Library, Torch
 from cpudoctor.probes.collect import survey
 from cpudoctor.tuning.candidates import Space
 from cpudoctor.tuning.trial import STOCK, Setup, changed_result
@@ -29,8 +32,6 @@ echo "warm-up: 1 it/s"
 
 
 def runner(*command, processes=None, budget=300):
-    from dataclasses import replace
-
     snapshot = replace(survey(Host()), options=Options(processes=processes))
     return Runner(list(map(str, command)), Space(snapshot, {}, ()), None, budget, lambda *_: None)
 
@@ -55,6 +56,7 @@ def test_a_metric_from_any_command_gives_a_plan_that_run_applies(doctor, write, 
     assert "faster: 1.50x" in result.out
     plan = json.loads((tmp_path / "p.json").read_text())
     assert (plan["threads"], plan["boosts"], plan["result"]["verdict"]) == (1, [], "faster")
+    assert not [name for name in plan["env"] if name.startswith("MALLOC")]
     assert plan["result"]["interval"][0] < 1.5 < plan["result"]["interval"][1]
     rejected = [change for change in plan["result"]["changes"] if change["outcome"] == "rejected"]
     assert [(c["label"], c["reason"]) for c in rejected] == [
@@ -220,3 +222,14 @@ def test_a_plans_cpus_apply_only_where_they_are_allowed(doctor, fake_torch, writ
             doctor("run", "--plan", plan, "--", sys.executable, "-c", code, under=two_cpus).json
             == expected
         )
+
+
+def test_a_runtime_that_tune_preloaded_draws_no_warning():
+    env = {"LD_PRELOAD": "/lib/libiomp5.so"}
+    libraries = {
+        name: Library("loaded", paths=(f"/lib/{name}.so",)) for name in ("libgomp", "libiomp5")
+    }
+    snapshot = replace(survey(Host()), env=env, torch=Torch("ok"), libraries=libraries)
+    for tuned_on, expected in (({}, True), ({"torch": "2.13.0"}, False)):
+        findings = diagnose(replace(snapshot, plan_file=Plan(env=env, tuned_on=tuned_on)))
+        assert any(finding.id == "libs.two-openmp" for finding in findings) == expected

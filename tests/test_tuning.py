@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+import rigs
 
 from cpudoctor.core.detect import Ram
 from cpudoctor.core.machine import Machine
@@ -48,6 +49,7 @@ class Simulation:
 
 
 def verdicts(speed, **options):
+    rigs.once()
     return Counter(Simulation(seed, speed, **options).search().result.verdict for seed in SEEDS)
 
 
@@ -115,6 +117,19 @@ def test_results_count_only_where_stock_runs_agree():
     assert can_compare([trial(1), trial(1)]) and not can_compare([trial(1), trial(2)])
 
 
+def test_a_winner_that_fails_later_gives_way_to_the_one_before():
+    runs = iter(range(100))
+
+    def facts(setup):
+        return {"failure": "crashed"} if setup.threads == 1 and next(runs) == 4 else {}
+
+    search = quiet(
+        lambda setup: 1 if setup.stock else 3 if setup.threads == 1 else 2, facts=facts
+    ).search(CHANGES[:1])
+    assert (search.winner, search.races["1 threads"].outcome) == (Setup(), "rejected")
+    assert search.result.speedup == pytest.approx(2, rel=0.02)
+
+
 def test_a_disturbed_run_is_repeated():
     steal = iter([0, 0, 0.4])
     search = quiet(lambda setup: 1, facts=lambda setup: {"stolen": next(steal, 0)}).search()
@@ -160,8 +175,9 @@ def test_the_diagnosis_chooses_the_candidates():
         "21 threads",
         "32 threads",
         "8 threads",
-        "huge pages",
         "tcmalloc",
+        "huge pages",
+        "the stock allocator",
         "passive waiting",
         "active waiting",
         "libiomp5",
@@ -175,7 +191,11 @@ def test_the_diagnosis_chooses_the_candidates():
     assert {"bf16", "compile"} == labels(
         server, lower_precision=True, can_compile=True
     ).keys() - found.keys()
-    assert list(labels(replace(server, cpu_quota=1, node_cpus=()))) == ["huge pages", "tcmalloc"]
+    assert list(labels(replace(server, cpu_quota=1, node_cpus=()))) == [
+        "tcmalloc",
+        "huge pages",
+        "the stock allocator",
+    ]
     assert list(
         labels(server, options=Options(threads=4, wait_policy="passive", allocator="glibc"))
     ) == ["huge pages", "libiomp5"]

@@ -107,6 +107,17 @@ def test_any_value_stays_text_in_cmd(cmd, write):
     assert {name: env.get(name) for name in values} == values
 
 
+def test_profile_with_boosts_and_tune(cmd, write):
+    write("job.py", "import torch\nm = torch.nn.Linear(8, 8)\nwhile True: m(torch.ones(2, 8))")
+    write("figure.bat", '@if "%OMP_NUM_THREADS%"=="1" (echo 2) else (echo 3)')
+    cmd(
+        "%DOCTOR% profile --boost --steps 3 --report p.json -- %PYTHON% job.py",
+        "%DOCTOR% tune --threads 1 --metric [0-9] -o plan.json -- cmd /c figure.bat",
+    )
+    with open("p.json") as profile, open("plan.json") as plan:
+        assert (json.load(profile)["steps"], json.load(plan)["result"]["verdict"]) == (3, "faster")
+
+
 def test_run(cmd, write):
     write(
         "job.py",

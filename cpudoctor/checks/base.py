@@ -9,6 +9,8 @@ from cpudoctor.core import threads
 from cpudoctor.core.plan import Options, Plan, make_plan
 from cpudoctor.core.review import review, settle
 from cpudoctor.core.setting import Complaint, Setting
+from cpudoctor.core.variables import preload_variable, split_preloads
+from cpudoctor.core.vendors import native_library
 from cpudoctor.emit import SHELLS
 from cpudoctor.model.report import Finding, Status
 from cpudoctor.model.snapshot import Python, Snapshot
@@ -46,7 +48,17 @@ class Case:
 
     @cached_property
     def complaints(self) -> list[Complaint]:
-        return review(self.setting)
+        found = review(self.setting)
+        return [c for c in found if not (c.id == "libs.two-openmp" and self.has_tuned_openmp)]
+
+    @property
+    def has_tuned_openmp(self) -> bool:
+        """`tune` has preloaded a runtime in place of torch's own, and has proved that it works."""
+        saved, name = self.snapshot.plan_file, preload_variable(self.machine.system)
+        if not (saved and saved.tuned_on and saved.env.get(name) == self.env.get(name)):
+            return False
+        libraries = map(native_library, split_preloads(self.env.get(name, ""), self.machine.system))
+        return any(library and library.kind == "openmp" for library in libraries)
 
     @cached_property
     def plan(self) -> Plan:

@@ -77,7 +77,7 @@ def inventory(case: Case) -> Iterator[Finding]:
 
 @check(TWO_OPENMP)
 def two_openmp(case: Case) -> Iterator[Finding]:
-    if any(complaint.id == TWO_OPENMP.id for complaint in case.complaints):
+    if case.has_tuned_openmp or any(complaint.id == TWO_OPENMP.id for complaint in case.complaints):
         return
     copies = []
     for native in NATIVE:

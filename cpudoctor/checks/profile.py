@@ -281,6 +281,7 @@ def _starved(profile: Profile) -> Iterator[Advice]:
 def _partial(profile: Profile) -> Iterator[Advice]:
     program = profile.program
     ceilings = (*profile.roofs.peaks.values(), *(one.bandwidth for one in profile.roofs.levels))
+    sums = [row for row in profile.ops if (row.name, row.phase) == ("add", "backward")]
     unknown = [row for row in profile.ops if row.verdict == "unknown"]
     for applies, status, summary, fix in (
         (
@@ -300,6 +301,18 @@ def _partial(profile: Profile) -> Iterator[Advice]:
             "info",
             "torch.compile's own kernels cannot be seen, and count as time outside operators",
             "to see every operator, set TORCHDYNAMO_DISABLE=1",
+        ),
+        (
+            program.compile_may_be_off and not program.compiled,
+            "info",
+            "this torch does not compile while it is observed, so these are the eager kernels",
+            "upgrade torch to profile the compiled program",
+        ),
+        (
+            _seconds(sums) >= _NOTICEABLE * profile.total.seconds,
+            "info",
+            "while observed, autograd adds up gradients into new memory, so `add` may be slower",
+            "",
         ),
         (
             any(BUSY in ceiling.method for ceiling in ceilings),

@@ -56,12 +56,14 @@ def run(
     with bench(program.python, program.threads) as machine:
         profile = analyse(recording, machine.roofs(precisions(recording), program.torch, fresh))
     advice = advise(profile)
-    if output.json:
-        console.show(dumps(profile_files.document(profile, advice)))
-    else:
-        console.show(profile_text.render(profile, advice, console.wants_colour(sys.stdout)))
-    for report in output.reports:
-        write_atomically(report, profile_files.writer(report)(profile, advice).encode())
+    try:
+        for report in output.reports:
+            write_atomically(report, profile_files.writer(report)(profile, advice).encode())
+    finally:
+        if output.json:
+            console.show(dumps(profile_files.document(profile, advice)))
+        else:
+            console.show(profile_text.render(profile, advice, console.wants_colour(sys.stdout)))
     return 130 if status in (-signal.SIGINT, 130) else int(bool(status))
 
 

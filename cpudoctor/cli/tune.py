@@ -74,8 +74,10 @@ def run(
     origin = tuned_on(space.snapshot.machine, search.trials[0].torch)
     best = replace(space.plan(search.winner), tuned_on=origin)
     document = dumps(render.document(search, best, runner.measures, interrupted))
-    console.show(document if request.json else render.render(search, best, runner.measures))
-    write_atomically(output, document.encode())
+    try:
+        write_atomically(output, document.encode())
+    finally:
+        console.show(document if request.json else render.render(search, best, runner.measures))
     use = shared.users_shell(Host())[0].command("cpudoctor", "run", "--plan", str(output))
     console.note(f"wrote {output}. Use it with: {use} -- COMMAND")
     return 130 if interrupted else 0

@@ -47,6 +47,7 @@ class Program:
     # For each recent step: page faults, and CPU seconds in the kernel and in all.
     usage: tuple[tuple[float, ...], ...] = ()
     compiled: bool = False
+    compile_may_be_off: bool = False
     other_thread: bool = False
     # By module.
     weights: dict[str, Weights] = field(default_factory=dict)

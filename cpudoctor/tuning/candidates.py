@@ -13,6 +13,7 @@ from cpudoctor.model.snapshot import Snapshot
 from cpudoctor.tuning.trial import Setup, Trial
 
 _CHURN_FAULTS, _SHORT_STEP = 500, 0.005
+_FEW_CPUS, _WAITING = 4, 0.1
 _COMPILING_SECONDS = 60
 
 
@@ -61,10 +62,13 @@ class Space:
     def changes(self, stock: Trial, start: Trial, timed_steps: bool) -> list[Change]:
         stepped = [*self._boosts(start)] if start.boosts_that_acted is not None else []
         churns = not timed_steps or stock.page_faults is None or stock.page_faults >= _CHURN_FAULTS
+        short = timed_steps and start.cost < _SHORT_STEP
+        counts, memory = [*self._threads(short)], [*self._memory(churns)]
+        # On an idle machine, long steps seldom gain from giving up one of a few cores.
+        few = (self.snapshot.machine.allowed_count or 0) <= _FEW_CPUS and start.waited < _WAITING
         return [
             *(change for change in stepped if not change.simplifies and not change.seconds),
-            *self._threads(short=timed_steps and start.cost < _SHORT_STEP),
-            *self._memory(churns),
+            *(memory + counts if few and timed_steps and not short else counts + memory),
             *(change for change in stepped if change.simplifies),
             *self._runtime(),
             *(change for change in stepped if change.seconds),
@@ -108,14 +112,13 @@ class Space:
 
     def _memory(self, churns: bool) -> Iterator[Change]:
         snapshot = self.snapshot
-        if snapshot.system.huge_pages == "madvise" and "THP_MEM_ALLOC_ENABLE" not in snapshot.env:
-            yield _setting("huge pages", huge_pages=True)
-        if snapshot.options.allocator:
-            return
-        for name in ("tcmalloc", "mimalloc", "jemalloc") if churns else ():
+        free = not snapshot.options.allocator
+        for name in ("tcmalloc", "mimalloc", "jemalloc") if churns and free else ():
             if name in self.libraries:
                 yield _setting(name, allocator=name)
-        if not churns and self.plan(self.start).env.keys() & set(allocator.GLIBC_VARIABLES):
+        if snapshot.system.huge_pages == "madvise" and "THP_MEM_ALLOC_ENABLE" not in snapshot.env:
+            yield _setting("huge pages", huge_pages=True)
+        if free and self.plan(self.start).env.keys() & set(allocator.GLIBC_VARIABLES):
             yield _setting("the stock allocator", simplifies=True, allocator="system")
 
     def _runtime(self) -> Iterator[Change]:

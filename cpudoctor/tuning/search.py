@@ -54,6 +54,8 @@ class Search:
         self.pairs: list[tuple[Trial, Trial]] = []
         self.repeated = 0
         self._spoilt = False
+        # The setups that were best before, with the change that replaced each.
+        self._former: list[tuple[Setup, str]] = []
 
     def runs(self, setup: Setup) -> list[Trial]:
         return [trial for trial in self.trials if trial.setup == setup]
@@ -112,12 +114,9 @@ class Search:
             self._reject("the plan", start)
             self._spoilt = True
             return stock, None, []
-        if start.boosts_that_acted is not None or not start.samples:
-            acted = tuple(b for b in self.best.boosts if b in (start.boosts_that_acted or ()))
-            self.best, old = replace(self.best, boosts=acted), self.best
-            self.trials = [
-                replace(t, setup=self.best) if t.setup == old else t for t in self.trials
-            ]
+        acted = tuple(name for name in self.best.boosts if name in (start.boosts_that_acted or ()))
+        self.best, old = replace(self.best, boosts=acted), self.best
+        self.trials = [replace(t, setup=self.best) if t.setup == old else t for t in self.trials]
         return stock, replace(start, setup=self.best), retries
 
     def _race(self, change: Change, pairs: int) -> None:
@@ -126,16 +125,16 @@ class Search:
         # One that takes long to start would also have to be proved.
         needed = seconds + change.seconds * (1 + _FEWEST_PAIRS)
         for round in range(_MOST_ROUNDS):
-            if self._time_left() < pairs * self._pair_seconds() + needed:
+            if self._spoilt or self._time_left() < pairs * self._pair_seconds() + needed:
                 return
             needed += seconds * (round == 0)
             rival = round and self._run(incumbent, "the best so far")
+            if rival and rival.failure:
+                self._fall_back(rival)
+                return
             trial = self._run(challenger, change.label, change.seconds)
             if trial.failure:
                 self._reject(change.label, trial)
-                return
-            if rival and rival.failure:
-                self._reject("the best so far", rival)
                 return
             recent = self.runs(incumbent)[-round - 2 :], self.runs(challenger)[-round - 1 :]
             gain = evidence.gain(*recent)
@@ -148,6 +147,7 @@ class Search:
                 lost = gain < _WORTH_HAVING - (error if round == 0 else 0)
                 won = round >= 1 and gain > max(_WORTH_HAVING, 1.5 * error)
             if won and not lost:
+                self._former.append((self.best, change.label))
                 self.best = challenger
                 self.races[change.label] = Race(change.label, "kept", math.exp(gain))
             if won or lost:
@@ -155,15 +155,25 @@ class Search:
 
     def _confirm(self) -> None:
         """The number of pairs depends on time alone, never on how they turn out."""
-        while len(self.pairs) < _MOST_PAIRS and self._time_left() > self._pair_seconds():
+        while not self._spoilt and len(self.pairs) < _MOST_PAIRS:
+            if self._time_left() < self._pair_seconds():
+                return
             winner_first = len(self.pairs) % 2 == 0
             stock = None if winner_first else self._stock()
             winner = self._run(self.best, "the winner, on new runs")
             if winner.failure:
-                self._reject("the winner", winner)
-                self._spoilt = True
-                return
-            self.pairs.append((stock or self._stock(), winner))
+                self._fall_back(winner)
+            else:
+                self.pairs.append((stock or self._stock(), winner))
+
+    def _fall_back(self, failed: Trial) -> None:
+        """One failure of the best setup is one too many."""
+        self.pairs.clear()
+        if self._former:
+            self.best, label = self._former.pop()
+        else:
+            self._spoilt, label = True, "the plan"
+        self._reject(label, failed)
 
     def _stock(self) -> Trial:
         trial = self._run(STOCK, "stock")
@@ -173,8 +183,12 @@ class Search:
 
     def _run(self, setup: Setup, label: str, more_seconds: float = 0) -> Trial:
         stock = self.runs(STOCK)
-        patience = 4 * max(run.seconds for run in stock) + 10 if stock else math.inf
-        limit = math.inf if setup.stock else patience + 3 * more_seconds
+        limit = math.inf
+        if stock and not setup.stock:
+            usual = max(run.seconds for run in stock)
+            # Waiting for one that hangs must leave time for the proof.
+            spare = max(2 * usual + 2, self._time_left() - 2 * _FEWEST_PAIRS * usual)
+            limit = min(4 * usual + 10, spare) + 3 * more_seconds
         trial = self._measure(setup, label, limit)
         if self._is_disturbed(trial) and self._time_left() > 4 * trial.seconds:
             self.repeated += 1

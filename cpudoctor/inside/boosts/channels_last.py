@@ -122,7 +122,8 @@ class _Pass:
             result = function(*arguments, **keywords)
             if self._folder:
                 self._folder.observe(function, arguments, keywords, result)
-        if ours:
+        # An operator may have written to someone else's tensor, and returned that.
+        if ours and all(result is not value for value in (*arguments, *keywords.values())):
             self._keep(result)
         return result
 
@@ -159,8 +160,8 @@ class _Pass:
         """In place, so that every holder of the image, and each view from now on, agrees."""
         torch = self._torch
         for image in images:
-            if self._ours.pop(id(image), None):
-                self._restored += not image.is_contiguous()
+            if self._ours.pop(id(image), None) and not image.is_contiguous():
+                self._restored += 1
                 with torch.inference_mode(image.is_inference()):
                     image.data = image.detach().clone(memory_format=torch.contiguous_format)
 

@@ -49,11 +49,12 @@ class Booster:
         self._meet(model)
 
     def _call(self, call: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if self.everywhere and id(module) not in self._handlers:
+        tracing = self._context.torch._C._get_tracing_state
+        if self.everywhere and id(module) not in self._handlers and not tracing():
             self._meet(module)
         handler = self._handlers.get(id(module))
         # While tracing, even a size is a tensor.
-        if handler is None or self._context.torch._C._get_tracing_state():
+        if handler is None or tracing():
             return call(module, *arguments, **keywords)
         plain = functools.partial(call, module, *arguments, **keywords)
         return handler(plain, module, arguments, keywords)

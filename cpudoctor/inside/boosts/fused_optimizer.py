@@ -79,7 +79,10 @@ def _fits(context: Context, lists: Any, options: dict[str, Any]) -> bool:
             return False
         # The kernel walks all of a weight's tensors as flat arrays. Scalars count the steps.
         for other in others:
-            if not context.is_plain(other) or (other.dim() and other.stride() != weight.stride()):
+            if not context.is_plain(other):
+                return False
+            flat = other.is_contiguous() and weight.is_contiguous()
+            if other.dim() and not (flat or other.stride() == weight.stride()):
                 return False
     return True
 

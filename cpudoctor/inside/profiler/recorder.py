@@ -8,6 +8,7 @@ from bisect import bisect_right
 from time import perf_counter
 from typing import Any
 
+from ..calls import never_compile
 from ..stack import users_line
 from .operands import Schema, careful_key
 from .reuse import Reuse
@@ -65,13 +66,10 @@ class Recorder:
             "only_observes": True,
             # Or torch.compile would fall back to eager.
             "ignore_compile_internals": classmethod(lambda _: True),
-            # That wrapper imports the compiler, and is slow. The strategy below does its job.
+            # That wrapper imports the compiler, and is slow.
             "_should_skip_dynamo": classmethod(lambda _: False),
         }
-        with contextlib.suppress(AttributeError):
-            frames = self._torch._C._dynamo.eval_frame
-            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-            frames.set_code_exec_strategy(members["__torch_dispatch__"].__code__, skip)
+        never_compile(self._torch, members["__torch_dispatch__"], nor_its_calls=True)
         return type("Observer", (base,), members)()
 
     def _make_dispatch(self) -> Any:

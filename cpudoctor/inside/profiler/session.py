@@ -11,16 +11,14 @@ from time import perf_counter
 from typing import Any, Callable, Iterator
 
 from .. import steps
-from ..boosts.fused_optimizer import could_fuse
 from ..calls import intercept
-from ..stack import users_line
-from . import weights
+from .clues import Clues
 from .recorder import FORWARD, OPTIMIZER, OTHER, Recorder
 from .reuse import Reuse
 
 # Distances between uses are taken in the first steps only, since that is slow.
 _REUSE_STEPS = 1
-_RECENT_STEPS, _MOST_MARKS, _MOST_NOTES = 101, 100_000, 32
+_RECENT_STEPS, _MOST_MARKS = 101, 100_000
 
 
 class Session(steps.Listener):
@@ -34,8 +32,7 @@ class Session(steps.Listener):
         self._has_gradients = torch.is_grad_enabled
         self._next_node: Any = getattr(torch._C._autograd, "_get_sequence_nr", None)
         self._thread = threading.current_thread()
-        self._faults: dict[str, dict[str, Any]] = {}
-        self._notes: dict[str, Any] = {"models": {}, "optimizers": {}, "loaders": {}}
+        self._clues = Clues(torch)
         self._warm = False
         self._reset_totals()
         self._begin_step()
@@ -45,8 +42,7 @@ class Session(steps.Listener):
         self._steps = steps.Steps(torch, self)
         self._undo = [
             self._steps.close,
-            intercept(torch, torch.autocast, "__enter__", self._autocast),
-            intercept(torch, data.DataLoader, "__init__", self._loader_made),
+            *self._clues.watch(),
             intercept(torch, data.DataLoader, "__iter__", self._wait),
             intercept(torch, data.dataloader._BaseDataLoaderIter, "__next__", self._wait),
         ]
@@ -73,7 +69,7 @@ class Session(steps.Listener):
 
     def begin(self, kind: str) -> None:
         if kind == steps.FORWARD:
-            self._notes["half_at"] = self._notes.get("half_at") or self._first_half()
+            self._clues.loading(cell.facts for cell in self._recorder.cells.values())
             self._recorder.forget()
         else:
             self._warm = False
@@ -176,25 +172,20 @@ class Session(steps.Listener):
 
     def _name(self, model: Any) -> None:
         root, names, modules = type(model).__name__, self._names, self._modules
-        self._note("models", root, users_line())
+        self._clues.model(model)
         for path, module in model.named_modules():
             if id(module) not in names:
                 weakref.finalize(module, names.pop, id(module), None).atexit = False
             names[id(module)], modules[id(module)] = f"{root}.{path}" if path else root, module
 
     def optimizer_made(self, optimizer: Any) -> None:
-        self._note("optimizers", type(optimizer).__name__, {"at": users_line()})
+        self._clues.optimizer(optimizer, is_stepping=False)
 
     def optimizer_begins(self, optimizer: Any) -> None:
         self._recorder.phase = OPTIMIZER
-        name = type(optimizer).__name__
-        self._note("optimizers", name, {"at": users_line()})
-        known = self._notes["optimizers"].get(name)
-        if known is not None and "fusable" not in known:
-            with contextlib.suppress(Exception):
-                known["fusable"] = could_fuse(self._torch, optimizer)
+        self._clues.optimizer(optimizer, is_stepping=True)
         if threading.current_thread() is not self._thread:
-            self._notes["other_thread"] = True
+            self._clues.facts["other_thread"] = True
 
     def optimizer_ends(self, optimizer: Any) -> None:
         self._recorder.phase = OTHER
@@ -208,25 +199,7 @@ class Session(steps.Listener):
             with self._recorder.mode:
                 yield
 
-    # What the findings need.
-
-    def _autocast(self, enter: Any, context: Any) -> Any:
-        on = getattr(context, "_enabled", False) and getattr(context, "device", "") == "cpu"
-        if on and "autocast_at" not in self._notes:
-            self._notes["autocast_at"] = users_line()
-        return enter(context)
-
-    def _first_half(self) -> str | None:
-        for cell in self._recorder.cells.values():
-            results = cell.facts.get("results", ())
-            if any(isinstance(r, dict) and r["dtype"].endswith("float16") for r in results):
-                return str(cell.facts["at"] or "") or None
-        return None
-
-    def _loader_made(self, make: Any, loader: Any, /, *arguments: Any, **keywords: Any) -> None:
-        make(loader, *arguments, **keywords)
-        with contextlib.suppress(AttributeError):
-            self._note("loaders", str(id(loader.dataset)), users_line())
+    # Time that is not the model's.
 
     def _wait(self, call: Any, source: Any) -> Any:
         recorder = self._recorder
@@ -238,9 +211,7 @@ class Session(steps.Listener):
                 return call(source)
         finally:
             self._waiting += perf_counter() - began
-            if hasattr(source, "_dataset"):
-                made = self._notes["loaders"].get(str(id(source._dataset)))
-                self._notes["data"] = {"at": made or users_line(), "workers": source._num_workers}
+            self._clues.batches(source)
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
@@ -261,14 +232,7 @@ class Session(steps.Listener):
     def _inspect(self) -> None:
         with self._unobserved():
             for key, module in list(self._modules.items()):
-                with contextlib.suppress(Exception):
-                    found = weights.faults(self._torch, module)
-                    if found:
-                        self._faults[self._names[key]] = found
-
-    def _note(self, kind: str, key: str, value: Any) -> None:
-        if len(self._notes[kind]) < _MOST_NOTES:
-            self._notes[kind].setdefault(key, value)
+                self._clues.weights(self._names.get(key, ""), module)
 
     def results(self) -> dict[str, Any]:
         signatures: dict[int, dict[str, Any]] = {}
@@ -288,10 +252,8 @@ class Session(steps.Listener):
             "data_seconds": self._waited,
             "call_seconds": self._call_seconds,
             "usage": list(self._recent),
-            "compiled": _has_compiled(),
-            "weights": self._faults,
             "operators": list(signatures.values()),
-            **self._notes,
+            **self._clues.results(),
         }
 
 
@@ -303,8 +265,3 @@ def _usage() -> list[float]:
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return [usage.ru_minflt, usage.ru_stime, usage.ru_stime + usage.ru_utime]
-
-
-def _has_compiled() -> bool:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return bool(counters.get("stats", {}).get("unique_graphs"))
