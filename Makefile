@@ -14,7 +14,7 @@ check: $(READY)
 	@$(BIN)/cpudoctor check
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: $(READY)
 	$(BIN)/tox -e lint,types

@@ -145,17 +145,21 @@ def test_torchrun_ranks_divide_the_budget(watch):
 
 
 def test_workers_that_crowd_each_other(watch):
-    result = watch(
-        """
-        import multiprocessing, time, torch
-        def work():
-            end = time.time() + 7
-            while time.time() < end:
-                torch.ones(300, 300) @ torch.ones(300, 300)
-        for _ in range(2):
-            multiprocessing.get_context("fork").Process(target=work).start()
-        """
-    )
+    # It takes four samples, which on a slow machine are up to ten seconds apart.
+    for seconds in (7, 50):
+        result = watch(
+            f"""
+            import multiprocessing, time, torch
+            def work():
+                end = time.time() + {seconds}
+                while time.time() < end:
+                    torch.ones(300, 300) @ torch.ones(300, 300)
+            for _ in range(2):
+                multiprocessing.get_context("fork").Process(target=work).start()
+            """
+        )
+        if "run.crowded" in result.alarms:
+            break
     assert result.finding("run.crowded")["fix"].endswith("--processes 2")
 
 
