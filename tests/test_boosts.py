@@ -114,7 +114,7 @@ def test_copies_and_checkpoints_are_plain_torch(case):
         agree(plain, twin, x, passes=1)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*the trace")
 def test_captured_graphs_hold_no_private_operator(case):
     plain, boosted, x = case
     with torch.no_grad():
