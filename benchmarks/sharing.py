@@ -14,7 +14,7 @@ from jobs import DOCTOR
 from tabulate import tabulate
 from timing import interleave, interval, ratios
 
-ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 4
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 3
 GROUP = Path(f"/sys/fs/cgroup/cpu/cpudoctor-bench-{os.getpid()}")
 IN_GROUP = ["sh", "-c", f'echo $$ > {GROUP}/cgroup.procs && exec "$@"', "sh"]
 
