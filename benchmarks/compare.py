@@ -14,7 +14,7 @@ from tabulate import tabulate
 from timing import interleave, spread
 
 SAMPLE = Path(__file__).parent.parent / "tests" / "samples" / "ranks-1.json"
-ROUNDS = 3
+ROUNDS = 2
 CPUS, RANKS_A_NODE = 128, 8
 OWN_PEAK = """
 import atexit, sys
@@ -65,6 +65,6 @@ with tempfile.TemporaryDirectory() as temporary:
         trials[f"{number:,} reports, --json"] = partial(trial, folder, "--json")
     rows = [
         (name, spread([s for s, _ in results], " s"), f"{max(mb for _, mb in results):.0f} MB")
-        for name, results in interleave(trials, ROUNDS).items()
+        for name, results in interleave(trials, ROUNDS, warm_up=0).items()
     ]
 print(tabulate(rows, ("compare", "time", "peak memory"), "github"))

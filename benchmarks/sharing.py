@@ -1,4 +1,4 @@
-"""Where CPUs are scarce: two jobs side by side, and one under a quota of one CPU.
+"""Decoding where CPUs are scarce: two jobs side by side, and one under a quota of one CPU.
 
 Usage: sharing.py [ROUNDS]. The quota needs a writable cgroup v1 cpu controller.
 """
@@ -24,8 +24,8 @@ def trial(command: list[str], copies: int) -> float:
     return statistics.fmean(jobs.finish(process)["step"] for process in processes)
 
 
-def row(label: str, workload: str, prefix: list[str], copies: int) -> tuple[str, ...]:
-    script = [sys.executable, *jobs.script(workload)]
+def row(label: str, prefix: list[str], copies: int) -> tuple[str, ...]:
+    script = [sys.executable, *jobs.script("distilgpt2 decoding", 2)]
     boosted = [DOCTOR, "run", "--boost", "--processes", str(copies), "--", *script]
     trials = {"stock": script, "boosted": boosted}
     steps = interleave(
@@ -34,16 +34,15 @@ def row(label: str, workload: str, prefix: list[str], copies: int) -> tuple[str,
         0,
     )
     medians = (f"{statistics.median(steps[name]) * 1000:.0f} ms" for name in trials)
-    return label, workload, *medians, interval(ratios(steps["stock"], steps["boosted"]))
+    return label, *medians, interval(ratios(steps["stock"], steps["boosted"]))
 
 
-WORKLOADS = ("distilgpt2 decoding", "ResNet-50 inference")
-rows = [row("two jobs", workload, [], 2) for workload in WORKLOADS]
+rows = [row("two jobs", [], 2)]
 if os.access(GROUP.parent, os.W_OK):
     GROUP.mkdir()
     try:
         (GROUP / "cpu.cfs_quota_us").write_text((GROUP / "cpu.cfs_period_us").read_text())
-        rows += [row("a quota of one CPU", workload, IN_GROUP, 1) for workload in WORKLOADS]
+        rows.append(row("a quota of one CPU", IN_GROUP, 1))
     finally:
         GROUP.rmdir()
-print(tabulate(rows, ("case", "workload", "stock", "run --boost", "speed"), "github"))
+print(tabulate(rows, ("case", "stock", "run --boost", "speed"), "github"))

@@ -28,12 +28,16 @@ def main(request: dict[str, Any], send: Send) -> None:
     else:
         send(stage="import")
         torch: Any = importlib.import_module("torch")
-        for name, details in request["wanted"].items():
-            stage = "peak" if "dtype" in details else "bandwidth"
-            send(stage=stage)
-            measure = _peak if stage == "peak" else _bandwidth
-            contention = Contention()
-            send(**{name: (*measure(torch, {**request, **details}), max(contention.shares()))})
+        found: dict[str, tuple[float, str, float]] = {}
+        # The scheduler can leave a new process's threads on one CPU for seconds.
+        for name, details in [*request["wanted"].items()] * 2:
+            if name not in found or found[name][2] > request["busy"]:
+                stage = "peak" if "dtype" in details else "bandwidth"
+                send(stage=stage)
+                measure, contention = _peak if stage == "peak" else _bandwidth, Contention()
+                result = (*measure(torch, {**request, **details}), max(contention.shares()))
+                found[name] = max(result, found.get(name, result))
+                send(**{name: found[name]})
 
 
 def _torch_version() -> str | None:

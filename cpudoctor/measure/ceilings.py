@@ -1,5 +1,6 @@
 """Measures peak FLOP/s and memory bandwidth in a child process."""
 
+import itertools
 import platform
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -86,6 +87,9 @@ class Bench:
         outcome = self._obtain(requests, version, found, fresh)
         if outcome and "RAM in place" not in found:
             raise Failure(f"cannot measure the ceilings: torch {_complaint(outcome)}")
+        # A nearer level is never the slower one, whatever noise has made of it.
+        for nearer, further in reversed([*itertools.pairwise(levels)]):
+            found[nearer] = max(found[nearer], found[further], key=lambda ceiling: ceiling.value)
         return Roofs(
             {dtype: found[dtype] for dtype in dtypes if dtype in found},
             tuple(
@@ -133,6 +137,8 @@ class Bench:
         if not missing:
             return None
         throttled = (self._machine.cpu_quota or 1) < 1
+        # A quota makes threads wait too, and that is part of the ceiling.
+        busy = 1 if self._machine.quota_binds else _BUSY
         llc = self._machine.last_level_cache_total or 0
         memory = (self._ram.headroom or 2 * _MOST_BYTES) // 2
         buffer = min(max(_LEAST_BYTES, 4 * llc), _MOST_BYTES, max(memory // 2, 8 * _MIB))
@@ -143,6 +149,7 @@ class Bench:
             bytes=buffer,
             memory=memory,
             throttled=throttled,
+            busy=busy,
             window=_THROTTLED_WINDOW if throttled else _WINDOW,
         )
         for name, details in missing.items():
@@ -152,8 +159,7 @@ class Bench:
                 if "dtype" not in details:
                     method += f", over {size(details.get('bytes', buffer))}"
                 method += ", partly in cache" * cramped
-                # A quota makes threads wait too, and that is part of the ceiling.
-                method += BUSY * (contention > _BUSY and not self._machine.quota_binds)
+                method += BUSY * (contention > busy)
                 found[name] = Ceiling(value, "measured", method)
                 if not cramped:
                     cache.store(keys[name], found[name])

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 COLOURS = {"memory-bound": "#1f77b4", "compute-bound": "#d95f02", "overhead-bound": "#7f7f7f"}
 _MOST_POINTS = 300
 # Of the step. Smaller points, and those with next to no FLOP, would only stretch the axes.
-_LEAST_SHARE = 0.0005
+_LEAST_SHARE = 0.002
 
 
 @dataclass(frozen=True)
