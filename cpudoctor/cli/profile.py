@@ -18,7 +18,7 @@ from cpudoctor.profiling.recording import Recording, read_recording
 from cpudoctor.render import profile_files, profile_text
 from cpudoctor.watch import environment
 from cpudoctor.watch.inbox import Inbox, end_tree, open_inbox
-from cpudoctor.watch.launch import run_command
+from cpudoctor.watch.launch import leave_signals_to_main_thread, run_command
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,7 @@ def _record(command: list[str], env: dict[str, str], inbox: Inbox, quiet: bool) 
     ended = threading.Event()
 
     def guard(pid: int) -> None:
-        if sys.platform != "win32":
-            # A signal taken by this thread would not wake the one that forwards it.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        leave_signals_to_main_thread()
         while not ended.wait(0.1):
             if inbox.asks_to_stop:
                 end_tree(pid)

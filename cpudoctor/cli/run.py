@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import signal
-import sys
 import tempfile
 import threading
 import time
@@ -14,7 +12,7 @@ from cpudoctor.cli import console, launching
 from cpudoctor.core.plan import Options, Plan
 from cpudoctor.errors import BadInput
 from cpudoctor.watch import environment
-from cpudoctor.watch.launch import exit_like, run_command
+from cpudoctor.watch.launch import exit_like, leave_signals_to_main_thread, run_command
 
 if TYPE_CHECKING:
     from cpudoctor.cli.run_report import Reporter
@@ -98,8 +96,6 @@ class _Job:
         return self._reporter
 
     def _watch(self) -> None:
-        if sys.platform != "win32":
-            # A signal taken by this thread would not wake the one that forwards it.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        leave_signals_to_main_thread()
         with contextlib.suppress(Exception):
             self._load().observer.watch(self._ended)

@@ -33,7 +33,7 @@ class Inbox:
         found = []
         for path in sorted(Path(self.folder).glob("*.json")):
             with contextlib.suppress(OSError, ValueError):
-                found.append({**json.loads(path.read_bytes()), "pid": int(path.stem)})
+                found.append(json.loads(path.read_bytes()))
         return found
 
 

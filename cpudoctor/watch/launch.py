@@ -97,6 +97,12 @@ def run_command(
             signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else handler)
 
 
+def leave_signals_to_main_thread() -> None:
+    """A signal taken by another thread would not wake the one that forwards it."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+
 def exit_like(status: int) -> NoReturn:
     """Dies of the same signal, so that a shell loop stops on Ctrl-C as it would have."""
     if status < 0 and sys.platform != "win32":
