@@ -50,3 +50,23 @@ def agree(plain, boosted, *inputs, mode="no_grad", passes=3):
             expected = plain(*inputs)
             torch.manual_seed(1)
             assert_alike(boosted(*inputs), expected)
+
+
+def has_acted():
+    return shared_state()["acted"]
+
+
+def step_alike(plain, boosted, name, options, gradient=None):
+    import torch
+
+    gradient = gradient or torch.randn_like
+    optimizers = [getattr(torch.optim, name)(m.parameters(), **options) for m in (plain, boosted)]
+    for _ in range(3):
+        for a, b in zip(plain.parameters(), boosted.parameters(), strict=True):
+            a.grad = gradient(a)
+            b.grad = a.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_alike(list(boosted.parameters()), list(plain.parameters()))
+    assert_alike(*([p.grad.to_dense() for p in m.parameters()] for m in (boosted, plain)))
+    return [optimizer.state_dict() for optimizer in optimizers]
