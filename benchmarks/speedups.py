@@ -18,8 +18,8 @@ from tabulate import tabulate
 from timing import interleave, interval, ratios
 
 import cpudoctor
-from cpudoctor.core.allocator import find_libraries
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.plan.allocator import find_libraries
 
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
 PLANS = Path(sys.argv[2] if sys.argv[2:] else tempfile.mkdtemp())

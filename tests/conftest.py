@@ -12,7 +12,7 @@ import rigs
 from machines import Sysroot
 
 from cpudoctor.cli.app import main
-from cpudoctor.core.review import relevant
+from cpudoctor.core.variables.review import relevant
 
 
 @dataclass
@@ -115,7 +115,7 @@ def torch():
 @pytest.fixture
 def two_cpus():
     """A prefix that confines a command to two cores, so that counts are the same anywhere."""
-    from cpudoctor.core.cpulist import parse_list
+    from cpudoctor.core.machine.cpulist import parse_list
 
     cores = {}
     for cpu in sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else ():

@@ -1,6 +1,6 @@
 """Synthetic Linux machines: stand-ins for hardware and limits that the test machine lacks."""
 
-from cpudoctor.core.cpulist import format_list
+from cpudoctor.core.machine.cpulist import format_list
 
 GIB = 1 << 30
 SSE = "fpu lm sse sse2 sse4_2"

@@ -14,8 +14,8 @@ from machines import GIB
 
 import cpudoctor
 from cpudoctor.api import base, memory, precision, setup, tensors
-from cpudoctor.core.host import Host
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.topology import Machine
 
 
 @pytest.fixture

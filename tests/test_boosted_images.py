@@ -6,7 +6,7 @@ import pytest
 import rigs
 from boosting import acted, agree, assert_alike, pair  # noqa: F401
 
-from cpudoctor.core import boosts
+from cpudoctor.core.plan import boosts
 from cpudoctor.inside.boosts.base import shared_state
 
 if rigs.HAVE_TORCH:

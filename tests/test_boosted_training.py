@@ -7,7 +7,7 @@ import rigs
 from boosting import acted, assert_alike, has_acted, pair, step_alike  # noqa: F401
 
 import cpudoctor
-from cpudoctor.core import boosts
+from cpudoctor.core.plan import boosts
 
 if rigs.HAVE_TORCH:
     import models

@@ -12,11 +12,12 @@ import rigs
 from boosting import acted, agree, assert_alike, has_acted, pair, step_alike  # noqa: F401
 
 import cpudoctor
-from cpudoctor.core import boosts
-from cpudoctor.core.detect import Ram
-from cpudoctor.core.machine import Machine
-from cpudoctor.inside.boosts import base, bf16, fused_optimizer, race
-from cpudoctor.inside.boosts.engine import Booster
+from cpudoctor.core.machine.detect import Ram
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.plan import boosts
+from cpudoctor.inside.boosts import base, bf16, race
+from cpudoctor.inside.boosts.booster import Booster
+from cpudoctor.inside.boosts.kernels import fused_optimizer
 from cpudoctor.inside.boosts.race import winner
 
 if rigs.HAVE_TORCH:

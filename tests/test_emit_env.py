@@ -13,8 +13,8 @@ import rigs
 import shells
 from dotenv import dotenv_values
 
-from cpudoctor import emit
-from cpudoctor.core.plan import Plan
+from cpudoctor import shells as dialects
+from cpudoctor.core.plan.planner import Plan
 from cpudoctor.errors import BadInput
 
 DOCTOR = f"{sys.executable} -m cpudoctor"
@@ -46,7 +46,7 @@ def environment_after(program, write, *lines, env=None):
 def test_any_value_stays_text(program, cli, write, tmp_path):
     values, dialect = nasty_values(300), shells.SHELLS[program][0]
     plan = write("plan.json", json.dumps({"format": 1, "env": values}))
-    script = tmp_path / f"env{emit.SHELLS[dialect].extensions[0]}"
+    script = tmp_path / f"env{dialects.SHELLS[dialect].extensions[0]}"
     assert cli("emit-env", "--plan", plan, "--output", script).status == 0
     env = environment_after(program, write, shells.load(program, script))
     assert {name: env.get(name) for name in values} == values
@@ -58,7 +58,7 @@ def test_dotenv_keeps_a_value_or_refuses_it(write):
     kept = 0
     for value in nasty_values(300).values():
         try:
-            script = emit.SHELLS["dotenv"].script(Plan(env={"V": value}, reasons={"V": "why"}))
+            script = dialects.SHELLS["dotenv"].script(Plan(env={"V": value}, reasons={"V": "why"}))
         except BadInput:
             continue
         kept += 1
@@ -69,7 +69,7 @@ def test_dotenv_keeps_a_value_or_refuses_it(write):
 @every_shell
 def test_torch_reports_the_planned_threads(program, write, torch, two_cpus, tmp_path):
     dialect = shells.SHELLS[program][0]
-    script = tmp_path / f"env{emit.SHELLS[dialect].extensions[0]}"
+    script = tmp_path / f"env{dialects.SHELLS[dialect].extensions[0]}"
     ask = write("ask.py", "import torch; print(torch.get_num_threads())")
     done = shells.run(
         program,
@@ -96,7 +96,7 @@ def test_the_advice_on_standard_error_works_and_twice_is_harmless(program, write
 
 @every_shell
 def test_fixes_work_when_pasted(program, write):
-    shell = emit.SHELLS[shells.SHELLS[program][0]]
+    shell = dialects.SHELLS[shells.SHELLS[program][0]]
     user = pwd.getpwuid(os.getuid()).pw_name
     fix = shell.fix({"GONE": None, "NEVER_SET": None, "LIB": "/a b.so:$HOME/it's.so:/$USER"})
     env = environment_after(program, write, fix, env={**os.environ, "GONE": "1"})

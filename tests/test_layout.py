@@ -3,44 +3,51 @@
 import ast
 import subprocess
 import sys
+from importlib.util import resolve_name
 
 import pytest
 import rigs
 
 SOURCE = rigs.REPO / "cpudoctor"
-BASICS = {"", "errors", "files", "core"}
+BASICS = {"__version__", "errors", "files", "processes", "core"}
+SHARED = BASICS | {"console", "inside", "model", "shells", "probes", "checks", "render", "launch"}
+FEATURES = {"run", "roofline", "profiling", "tune", "compare", "emit", "hook"}
 MAY_IMPORT = {
     "core": set(),
     "inside": {"core"},
-    "roofline": {"core"},
-    "emit": BASICS,
+    "shells": BASICS,
     "model": BASICS,
-    "probes": BASICS | {"model", "inside"},
-    "profiling": {"model", "roofline"},
-    "tuning": {"core", "errors", "model"},
-    "checks": {"core", "model", "emit", "profiling", "roofline"},
-    "fleet": {"core", "model", "checks"},
-    "measure": BASICS | {"model", "probes", "roofline", "tuning", "watch"},
-    "hook": BASICS | {"inside"},
-    "watch": {"core", "errors", "inside", "model", "probes", "checks"},
-    "api": BASICS | {"inside", "model", "probes", "checks", "measure", "profiling", "render"},
-    "render": BASICS | {"model", "checks", "roofline", "profiling", "tuning"},
+    "probes": BASICS | {"model", "inside", "shells"},
+    "checks": {"core", "inside", "model", "shells"},
+    "render": BASICS | {"model", "checks"},
+    "launch": SHARED - {"checks", "render"},
+    **dict.fromkeys(FEATURES, SHARED),
+    "profiling": SHARED | {"roofline"},
+    "api": SHARED | FEATURES,
+    "cli": SHARED | FEATURES,
 }
 
 
 def imports(layer):
+    """In full, also where the source has them relative."""
     for path in (SOURCE / layer).rglob("*.py"):
+        package = ".".join(path.relative_to(rigs.REPO).parts[:-1])
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(MAY_IMPORT)
+
+
+@pytest.mark.parametrize("layer", sorted(MAY_IMPORT))
 def test_imports_flow_one_way(layer):
     ours = {name.split(".")[1] for name in imports(layer) if name.startswith("cpudoctor.")}
-    assert ours - {layer, "__version__"} <= MAY_IMPORT[layer]
+    assert ours and ours - {layer} <= MAY_IMPORT[layer]
 
 
 @pytest.mark.parametrize("layer", ["core", "inside"])
@@ -52,13 +59,22 @@ def test_what_runs_in_another_python_needs_only_the_standard_library(layer):
 
 
 def test_checks_cannot_read_the_machine():
-    forbidden = ("os.", "sys.", "pathlib.", "subprocess.", "psutil.", "cpudoctor.core.host.")
+    forbidden = (
+        "os.",
+        "sys.",
+        "pathlib.",
+        "subprocess.",
+        "psutil.",
+        "cpudoctor.core.machine.host.",
+    )
     assert not [name for name in imports("checks") if f"{name}.".startswith(forbidden)]
 
 
 def test_the_planner_runs_on_python_3_8():
     code = """
-from cpudoctor.core import detect, host, plan, setting
+from cpudoctor.core.machine import detect, host
+from cpudoctor.core.plan import planner as plan
+from cpudoctor.core.variables import setting
 live = host.Host()
 facts = setting.Setting(detect.read_machine(live), {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": "1"})
 print(plan.make_plan(facts, detect.read_ram(live), detect.read_libc(live), plan.Options()).threads)

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from cpudoctor.core.isa import normal_arch
+from cpudoctor.core.machine.isa import normal_arch
 
 pytestmark = pytest.mark.usefixtures("torch")
 

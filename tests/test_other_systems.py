@@ -10,9 +10,9 @@ from dataclasses import replace
 import pytest
 
 from cpudoctor.checks import diagnose
-from cpudoctor.core.host import Host
-from cpudoctor.core.machine import Machine
-from cpudoctor.core.windows import parse_records
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.machine.windows import parse_records
 from cpudoctor.model.snapshot import Library, Python, Snapshot, Torch
 from cpudoctor.probes.collect import Target, examine
 

@@ -6,8 +6,10 @@ import string
 import pytest
 from machines import CPU
 
-from cpudoctor.core import cpulist, record, variables
-from cpudoctor.core.linux import parse_cpuinfo
+from cpudoctor.core.machine import cpulist
+from cpudoctor.core.machine.linux import parse_cpuinfo
+from cpudoctor.core.variables import record
+from cpudoctor.core.variables import table as variables
 from cpudoctor.probes.memory import parse_swaps
 
 JUNK = ["", " ", "\n", "\0", ",", "-", ":", "=", "%", "0", "1", "-1", "99", "9" * 30, "9" * 5000]

@@ -96,8 +96,8 @@ def test_allocator_settings_are_left_out_where_they_do_not_belong(machine):
 
 
 def test_old_glibc_gets_a_threshold_that_it_accepts():
-    from cpudoctor.core.allocator import glibc_settings
-    from cpudoctor.core.detect import Ram
+    from cpudoctor.core.machine.detect import Ram
+    from cpudoctor.core.plan.allocator import glibc_settings
 
     assert glibc_settings(Ram(64 * GIB, 60 * GIB), "glibc 2.31", 1)[MALLOC[0]] == str(32 << 20)
 

@@ -14,8 +14,9 @@ from browser import chromium
 from profiles import profile
 
 import cpudoctor
-from cpudoctor.checks.profile import advise
-from cpudoctor.render import profile_page, profile_text
+from cpudoctor.profiling import page as profile_page
+from cpudoctor.profiling import text as profile_text
+from cpudoctor.profiling.findings import advise
 
 GIVEN = ("roofline", "--peak-tflops", 0.2, "--bandwidth-gbps", 20)
 SERVE = """

@@ -9,9 +9,9 @@ import pytest
 import rigs
 from profiles import profile, record, roofs, total
 
-from cpudoctor.checks.profile import advise
 from cpudoctor.inside.profiler import recorder
 from cpudoctor.profiling.analysis import DATA, analyse
+from cpudoctor.profiling.findings import advise
 from cpudoctor.profiling.recording import read_recording
 
 if rigs.HAVE_TORCH:

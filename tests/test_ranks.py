@@ -10,7 +10,7 @@ import psutil
 import pytest
 from conftest import Result
 
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.probes.launcher import LAUNCHERS, position
 
 CHECK = ["-m", "cpudoctor", "check", "--all-ranks"]

@@ -13,8 +13,8 @@ import pytest
 import rigs
 import shells
 
-from cpudoctor.core import threads
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.variables import threads
 
 pytestmark = pytest.mark.usefixtures("torch")
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")

@@ -12,8 +12,9 @@ import rigs
 
 from cpudoctor import checks
 from cpudoctor.checks.base import CHECKS
-from cpudoctor.core.host import Host
-from cpudoctor.core.machine import Machine
+from cpudoctor.cli.explain import TOPICS
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.topology import Machine
 from cpudoctor.model.snapshot import Memory, Snapshot, Torch
 from cpudoctor.probes import collect
 from cpudoctor.probes.privacy import scrub
@@ -159,8 +160,8 @@ def test_bad_usage_is_one_line(cli, arguments, words):
 
 
 def test_explain_covers_every_id_that_the_source_names(cli):
-    pattern = rf"\"((?:{'|'.join(checks.TOPICS)})\.[a-z-]+)\",\n +\"(?:warn|info|fail)\""
-    core = "".join(path.read_text() for path in (rigs.REPO / "cpudoctor/core").glob("*.py"))
+    pattern = rf"\"((?:{'|'.join(TOPICS)})\.[a-z-]+)\",\n +\"(?:warn|info|fail)\""
+    core = "".join(path.read_text() for path in (rigs.REPO / "cpudoctor/core").rglob("*.py"))
     complained = set(re.findall(pattern, core))
     assert len(complained) > 10 and complained <= {kind.id for kind, _ in CHECKS}
     listed = [line.split()[0] for line in cli("explain").out.splitlines()]

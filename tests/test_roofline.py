@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.topology import Machine
 from cpudoctor.roofline import costs
 from cpudoctor.roofline.estimate import estimate_peak
 

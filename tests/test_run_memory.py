@@ -8,10 +8,10 @@ import pytest
 from machines import GIB
 
 from cpudoctor.checks import diagnose
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.model.snapshot import Run
 from cpudoctor.probes.memory import PagingSample
-from cpudoctor.watch.observer import Observer
+from cpudoctor.run.observer import Observer
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ import pytest
 import rigs
 
 from cpudoctor.checks import diagnose
-from cpudoctor.core.host import Host
-from cpudoctor.core.plan import Options, Plan
-from cpudoctor.measure.trials import Metric, Runner
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.plan.planner import Options, Plan
 from cpudoctor.model.snapshot import Library, Torch
 from cpudoctor.probes.collect import survey
-from cpudoctor.tuning.candidates import Space
-from cpudoctor.tuning.trial import STOCK, Setup, changed_result
+from cpudoctor.tune.candidates import Space
+from cpudoctor.tune.runner import Metric, Runner
+from cpudoctor.tune.trial import STOCK, Setup, changed_result
 
 SAMPLE = rigs.REPO / "tests/samples/plan-1-tuned.json"
 # Its figure depends on the settings alone, so nothing here depends on the machine's speed.
@@ -108,7 +108,7 @@ def test_steps_are_timed_side_by_side_and_the_job_never_saves(torch, write, tmp_
 
 
 def test_the_built_in_workload(torch):
-    builtin = runner(sys.executable, rigs.REPO / "cpudoctor/inside/workloads/builtin.py", "general")
+    builtin = runner(sys.executable, rigs.REPO / "cpudoctor/tune/workloads/builtin.py", "general")
     trial = builtin.measure(Setup(boosts=("fused-optimizer", "fold-batchnorm")), "", 280)
     assert (builtin.measures, trial.boosts_that_acted) == (
         "steps",

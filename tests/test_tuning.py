@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 import rigs
 
-from cpudoctor.core.detect import Ram
-from cpudoctor.core.machine import Machine
-from cpudoctor.core.plan import Options
+from cpudoctor.core.machine.detect import Ram
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.plan.planner import Options
 from cpudoctor.errors import Failure
 from cpudoctor.model.snapshot import Memory, Snapshot, System
-from cpudoctor.tuning.candidates import Change, Space
-from cpudoctor.tuning.search import OUT_OF_TIME, Search
-from cpudoctor.tuning.trial import STOCK, Setup, Trial, can_compare, changed_result
+from cpudoctor.tune.candidates import Change, Space
+from cpudoctor.tune.search import OUT_OF_TIME, Search
+from cpudoctor.tune.trial import STOCK, Setup, Trial, can_compare, changed_result
 
 CHANGES = [
     Change(f"{n} threads", lambda setup, n=n: replace(setup, threads=n)) for n in range(1, 7)

@@ -6,8 +6,8 @@ import shlex
 import pytest
 from machines import AMX, AVX2, AVX512
 
-from cpudoctor.core.spelling import meant
-from cpudoctor.core.variables import DEAD, VARIABLES
+from cpudoctor.core.variables.spelling import meant
+from cpudoctor.core.variables.table import DEAD, VARIABLES
 
 FAULTS = [
     ({"MKL_NUM_THREADS": "1", "OMP_NUM_THREADS": "2"}, "env.conflict"),

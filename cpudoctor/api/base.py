@@ -4,9 +4,9 @@ import operator
 import os
 from typing import Any
 
-from cpudoctor.core.detect import read_machine
-from cpudoctor.core.host import Host
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.detect import read_machine
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.topology import Machine
 
 _MAX_COUNT = 1 << 16
 

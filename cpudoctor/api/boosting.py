@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeVar
 
 from cpudoctor.api.base import import_torch
-from cpudoctor.core.boosts import chosen
+from cpudoctor.core.plan.boosts import chosen
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +17,7 @@ def boost(model: M, *, frozen_weights: bool = False) -> M:
     `frozen_weights` is your word that nothing writes to a weight through `.data`. A copy of the
     model is plain torch again.
     """
-    from cpudoctor.inside.boosts.engine import booster
+    from cpudoctor.inside.boosts.booster import booster
 
     torch = import_torch()
     if not isinstance(model, torch.nn.Module):

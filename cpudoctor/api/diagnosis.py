@@ -5,7 +5,7 @@ from dataclasses import replace
 from html import escape
 
 from cpudoctor.checks import diagnose
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.model.report import Finding
 from cpudoctor.probes.collect import Target, examine
 from cpudoctor.probes.privacy import scrub

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 
 from cpudoctor.checks import memory_alarms
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.inside.say import say
 from cpudoctor.model.snapshot import Memory, Snapshot
 from cpudoctor.probes.collect import survey

@@ -11,16 +11,17 @@ from typing import Any
 
 from cpudoctor.api.base import import_torch
 from cpudoctor.api.diagnosis import Findings
-from cpudoctor.checks.profile import Advice, advise
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.errors import BadInput, Failure
 from cpudoctor.files import write_atomically
 from cpudoctor.inside.profiler.session import Session
-from cpudoctor.measure.ceilings import Bench
 from cpudoctor.probes.collect import survey
-from cpudoctor.profiling import analysis
+from cpudoctor.profiling import analysis, files
+from cpudoctor.profiling import page as profile_page
+from cpudoctor.profiling import text as profile_text
+from cpudoctor.profiling.findings import Advice, advise
 from cpudoctor.profiling.recording import Recording, read_recording
-from cpudoctor.render import profile_files, profile_page, profile_text
+from cpudoctor.roofline.ceilings import Bench
 
 
 class Profile:
@@ -38,12 +39,12 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `cpudoctor profile --json` prints."""
-        return profile_files.document(*self._judged)
+        return files.document(*self._judged)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .json or an .html file."""
         try:
-            write = profile_files.writer(Path(path))
+            write = files.writer(Path(path))
         except BadInput as error:
             raise ValueError(str(error)) from None
         text = write(*self._judged)

@@ -7,12 +7,13 @@ import warnings
 from typing import Any
 
 from cpudoctor.api.base import choice, import_torch, this_machine, whole
-from cpudoctor.core import isa, record, threads
-from cpudoctor.core.allocator import GLIBC_VARIABLES
-from cpudoctor.core.apply import prepare, put_in_environment, tune_allocator
-from cpudoctor.core.host import Host
-from cpudoctor.core.plan import Options
-from cpudoctor.core.variables import NUMPY, RECORD, TORCH, VARIABLES
+from cpudoctor.core.machine import isa
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.plan.allocator import GLIBC_VARIABLES
+from cpudoctor.core.plan.apply import prepare, put_in_environment, tune_allocator
+from cpudoctor.core.plan.planner import Options
+from cpudoctor.core.variables import record, threads
+from cpudoctor.core.variables.table import NUMPY, RECORD, TORCH, VARIABLES
 from cpudoctor.core.words import count, shown
 from cpudoctor.inside.say import say
 

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cpudoctor.api.base import import_torch, this_machine
-from cpudoctor.core import threads
+from cpudoctor.core.variables import threads
 
 if TYPE_CHECKING:
     import torch

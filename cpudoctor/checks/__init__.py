@@ -18,14 +18,12 @@ from cpudoctor.checks import (  # noqa: F401  # isort: skip
     hook,
     run,
     ranks,
-    profile,
 )
 from cpudoctor.checks.base import CATALOGUE, CHECKS, Case
 from cpudoctor.model.report import WORST_FIRST, Finding
 from cpudoctor.model.snapshot import Snapshot
 
-TOPICS = tuple(dict.fromkeys(id.partition(".")[0] for id in CATALOGUE))
-__all__ = ["CATALOGUE", "TOPICS", "diagnose", "memory_alarms", "worst_first"]
+__all__ = ["CATALOGUE", "diagnose", "memory_alarms", "worst_first"]
 
 
 def diagnose(snapshot: Snapshot) -> list[Finding]:

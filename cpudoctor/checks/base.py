@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
-from cpudoctor.core import threads
-from cpudoctor.core.plan import Options, Plan, make_plan
-from cpudoctor.core.review import review, settle
-from cpudoctor.core.setting import Complaint, Setting
-from cpudoctor.core.variables import preload_variable, split_preloads
-from cpudoctor.core.vendors import native_library
-from cpudoctor.emit import SHELLS
+from cpudoctor.core.plan.planner import Options, Plan, make_plan
+from cpudoctor.core.variables import threads
+from cpudoctor.core.variables.review import review, settle
+from cpudoctor.core.variables.setting import Complaint, Setting
+from cpudoctor.core.variables.table import preload_variable, split_preloads
+from cpudoctor.core.variables.vendors import native_library
 from cpudoctor.model.report import Finding, Status
 from cpudoctor.model.snapshot import Python, Snapshot
+from cpudoctor.shells import SHELLS
 
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 

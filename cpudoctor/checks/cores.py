@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check
-from cpudoctor.core.cpulist import format_list
-from cpudoctor.core.threads import whole_number
-from cpudoctor.core.variables import split_preloads
-from cpudoctor.core.vendors import native_library
+from cpudoctor.core.machine.cpulist import format_list
+from cpudoctor.core.variables.table import split_preloads
+from cpudoctor.core.variables.threads import whole_number
+from cpudoctor.core.variables.vendors import native_library
 from cpudoctor.core.words import count
 from cpudoctor.model.report import Finding
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check, from_review, lines
-from cpudoctor.core import isa
+from cpudoctor.core.machine import isa
 from cpudoctor.model.report import Finding
 
 CAPABILITY = Kind(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check, from_review, lines
-from cpudoctor.core.vendors import ADAPTERS, NATIVE, PACKAGES, adapter_for
+from cpudoctor.core.variables.vendors import ADAPTERS, NATIVE, PACKAGES, adapter_for
 from cpudoctor.core.words import shown
 from cpudoctor.model.report import Finding
 

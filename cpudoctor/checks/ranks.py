@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from cpudoctor.checks.base import Case, Kind, lines
-from cpudoctor.core import threads
-from cpudoctor.core.cpulist import MAX_CPUS, format_list
+from cpudoctor.core.machine.cpulist import MAX_CPUS, format_list
+from cpudoctor.core.variables import threads
 from cpudoctor.core.words import count
 from cpudoctor.model.report import Finding
 from cpudoctor.model.snapshot import Rank

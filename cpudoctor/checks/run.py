@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cpudoctor.checks.base import Case, Kind, check, lines
-from cpudoctor.core.allocator import GLIBC_VARIABLES
-from cpudoctor.core.boosts import BOOSTS
-from cpudoctor.core.vendors import native_library
+from cpudoctor.core.plan.allocator import GLIBC_VARIABLES
+from cpudoctor.core.plan.boosts import BOOSTS
+from cpudoctor.core.variables.vendors import native_library
 from cpudoctor.core.words import count, size
 from cpudoctor.model.report import Finding
 from cpudoctor.model.snapshot import Library, Process, Snapshot, Torch

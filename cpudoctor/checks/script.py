@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check, lines
-from cpudoctor.core.spelling import meant
-from cpudoctor.core.variables import DEADLINES, OPERATION, TORCH, VARIABLES
+from cpudoctor.core.variables.spelling import meant
+from cpudoctor.core.variables.table import DEADLINES, OPERATION, TORCH, VARIABLES
 from cpudoctor.core.words import count
 from cpudoctor.model.report import Finding
 from cpudoctor.model.snapshot import Assignment

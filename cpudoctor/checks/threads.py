@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check, from_review, lines
-from cpudoctor.core import threads
-from cpudoctor.core.cpulist import format_list
-from cpudoctor.core.variables import VARIABLES
+from cpudoctor.core.machine.cpulist import format_list
+from cpudoctor.core.variables import threads
+from cpudoctor.core.variables.table import VARIABLES
 from cpudoctor.core.words import count
 from cpudoctor.model.report import Finding
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from cpudoctor.checks.base import Case, Kind, check, lines
-from cpudoctor.core.variables import VARIABLES
-from cpudoctor.core.vendors import ADAPTERS
+from cpudoctor.core.variables.table import VARIABLES
+from cpudoctor.core.variables.vendors import ADAPTERS
 from cpudoctor.model.report import Finding
 
 IMPORT = Kind(

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
-from cpudoctor import __version__
-from cpudoctor.cli import console
+from cpudoctor import __version__, console
 from cpudoctor.cli.options import (
     AsJson,
     AsMarkdown,
@@ -29,7 +28,7 @@ from cpudoctor.cli.options import (
 from cpudoctor.errors import Failure
 
 if TYPE_CHECKING:
-    from cpudoctor.core.plan import Options
+    from cpudoctor.core.plan.planner import Options
 
 app = typer.Typer(
     add_completion=False,
@@ -81,11 +80,12 @@ def check(
 ) -> None:
     """Diagnose this machine and Python environment."""
     from cpudoctor.cli import check as command
-    from cpudoctor.cli.view import View
+    from cpudoctor.cli.explain import view
 
     source = command.Source(python, timeout, sysroot, saved, script, all_ranks)
-    view = View(as_json, markdown, only or [], skip or [], shell)
-    raise typer.Exit(command.run(source, view, options, plan, strict))
+    raise typer.Exit(
+        command.run(source, view(as_json, markdown, only, skip, shell), options, plan, strict)
+    )
 
 
 @app.command()
@@ -100,10 +100,10 @@ def compare(
     skip: Skip = None,
 ) -> None:
     """Say what differs between saved reports, the odd ones first."""
-    from cpudoctor.cli import compare as command
-    from cpudoctor.cli.view import View
+    from cpudoctor.cli.explain import view
+    from cpudoctor.compare import command
 
-    raise typer.Exit(command.run(reports, View(as_json, markdown, only or [], skip or []), strict))
+    raise typer.Exit(command.run(reports, view(as_json, markdown, only, skip), strict))
 
 
 @app.command()
@@ -129,7 +129,7 @@ def emit_env(
     plan: PlanFile = None,
 ) -> None:
     """Print the plan as a script for your shell."""
-    from cpudoctor.cli import emit_env as command
+    from cpudoctor.emit import command
 
     command.run(shell, output, python, options, plan)
 
@@ -144,7 +144,7 @@ def emit_hook(
     plan: PlanFile = None,
 ) -> None:
     """Print a stand-alone usercustomize.py that applies the plan."""
-    from cpudoctor.cli import hook as command
+    from cpudoctor.hook import command
 
     command.emit(output, options, plan)
 
@@ -162,7 +162,7 @@ def install(
     plan: PlanFile = None,
 ) -> None:
     """Put the hook where this Python loads it, and prove that it does."""
-    from cpudoctor.cli import hook as command
+    from cpudoctor.hook import command
 
     raise typer.Exit(command.install(python, dry_run, options, plan))
 
@@ -170,7 +170,7 @@ def install(
 @hook.command()
 def status(python: PythonExe = None) -> None:
     """Say whether the hook is active and, if not, why."""
-    from cpudoctor.cli import hook as command
+    from cpudoctor.hook import command
 
     command.status(python)
 
@@ -178,7 +178,7 @@ def status(python: PythonExe = None) -> None:
 @hook.command()
 def uninstall(python: PythonExe = None, dry_run: DryRun = False) -> None:
     """Remove the hook, and restore what was there."""
-    from cpudoctor.cli import hook as command
+    from cpudoctor.hook import command
 
     command.uninstall(python, dry_run)
 
@@ -195,8 +195,8 @@ def run(
     plan: PlanFile = None,
 ) -> None:
     """Run a command under the plan, and report what went wrong inside it."""
-    from cpudoctor.cli import run as command
-    from cpudoctor.core.boosts import chosen
+    from cpudoctor.core.plan.boosts import chosen
+    from cpudoctor.run import command
 
     command.run(words or [], options, plan, chosen(boost, frozen), as_is, report)
 
@@ -222,8 +222,8 @@ def profile(
 
     It runs as it is, unless you give --boost, --plan or one of the plan's options.
     """
-    from cpudoctor.cli import profile as command
-    from cpudoctor.core.boosts import chosen
+    from cpudoctor.core.plan.boosts import chosen
+    from cpudoctor.profiling import command
 
     boosts, output = chosen(boost, frozen), command.Output(report or [], as_json)
     raise typer.Exit(command.run(words or [], options, plan, boosts, steps, fresh, output))
@@ -251,8 +251,8 @@ def tune(
 
     Without a command, it tunes a built-in workload. The plan options that you give stay fixed.
     """
-    from cpudoctor.cli import tune as command
-    from cpudoctor.core.boosts import chosen
+    from cpudoctor.core.plan.boosts import chosen
+    from cpudoctor.tune import command
 
     request = command.Request(budget, metric, higher, bf16, output, as_json)
     raise typer.Exit(command.run(words or [], options, plan, chosen(True, frozen), request))
@@ -278,7 +278,7 @@ def roofline(
 
     A ceiling that is not given is measured on this machine.
     """
-    from cpudoctor.cli import roofline as command
+    from cpudoctor.roofline import command
 
     given = command.given_ceilings(peak_tflops, bandwidth_tbps, bandwidth_gbps)
     command.run(given, (m, n, k), dtype, fresh, python, as_json, plot)

@@ -3,17 +3,19 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cpudoctor.cli import console, shared
-from cpudoctor.cli.view import View, exit_status, judged
-from cpudoctor.core.host import Host
-from cpudoctor.core.plan import Options
-from cpudoctor.emit import SHELLS
+from cpudoctor import console
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.plan.planner import Options
 from cpudoctor.errors import BadInput
+from cpudoctor.launch import plans
 from cpudoctor.model import documents
 from cpudoctor.model.report import Finding, Report
 from cpudoctor.model.snapshot import Snapshot
 from cpudoctor.probes.collect import Target, examine
 from cpudoctor.probes.privacy import scrub
+from cpudoctor.probes.shell import named_shell, users_shell
+from cpudoctor.render.view import View, exit_status, judged
+from cpudoctor.shells import SHELLS
 
 _LONGEST_TIMEOUT = 3600
 
@@ -31,20 +33,20 @@ class Source:
 def run(source: Source, view: View, options: Options, plan: Path | None, strict: bool) -> int:
     # All that the user gave is read first, so that a mistake does not wait for torch.
     _validate(source)
-    shell = shared.named_shell(view.shell) if view.shell else None
+    shell = named_shell(view.shell) if view.shell else None
 
     def make_report() -> Report:
         snapshot, saved = _gather(source, options, plan)
         if shell:
             snapshot = replace(snapshot, shell=shell.name)
-        return Report(snapshot, judged(snapshot, saved), shared.plan_for(snapshot))
+        return Report(snapshot, judged(snapshot, saved), plans.plan_for(snapshot))
 
     if source.all_ranks:
-        from cpudoctor.cli import ranks
+        from cpudoctor.compare import ranks
 
         return ranks.run(make_report, source.python, source.timeout, view, strict)
     report = make_report()
-    report = replace(report, findings=tuple(filter(view.filter(), report.findings)))
+    report = replace(report, findings=tuple(filter(view.shows, report.findings)))
     _print(report, view, source)
     return exit_status(report.findings, strict)
 
@@ -62,7 +64,7 @@ def _validate(source: Source) -> None:
 
 def _gather(source: Source, options: Options, plan: Path | None) -> tuple[Snapshot, list[Finding]]:
     """The snapshot, and a saved report's findings."""
-    saved_plan, script, kept = shared.plan_file(plan), None, []
+    saved_plan, script, kept = plans.plan_file(plan), None, []
     if source.script:
         from cpudoctor.probes.script import read_script
 
@@ -80,9 +82,9 @@ def _gather(source: Source, options: Options, plan: Path | None) -> tuple[Snapsh
         folder = source.script.parent if source.script else Path()
         target = Target(source.python, str(folder), source.timeout, source.all_ranks)
         snapshot = examine(host, target)
-        snapshot = replace(scrub(snapshot, host), shell=shared.users_shell(host)[0].name)
+        snapshot = replace(scrub(snapshot, host), shell=users_shell(host)[0].name)
     snapshot = replace(snapshot, script=own.script or snapshot.script)
-    return shared.with_options(snapshot, options, own.plan_file), kept
+    return plans.with_options(snapshot, options, own.plan_file), kept
 
 
 def _print(report: Report, view: View, source: Source) -> None:

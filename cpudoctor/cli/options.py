@@ -53,7 +53,7 @@ def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        from cpudoctor.core.plan import Options
+        from cpudoctor.core.plan.planner import Options
 
         command(Options(**{name: given.pop(name) for name in _PLAN_OPTIONS}), **given)
 

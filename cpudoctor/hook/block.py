@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cpudoctor.errors import BadInput
 from cpudoctor.files import read_bytes
-from cpudoctor.inside.hook_probe import BEGIN
+from cpudoctor.inside.probes.hook_probe import BEGIN
 
 MAX_FILE_BYTES = 4 << 20
 FORMAT = 1

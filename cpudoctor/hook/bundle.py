@@ -11,8 +11,10 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import cpudoctor
-from cpudoctor.core.plan import Options, Plan
-from cpudoctor.core.vendors import TRIGGERS
+from cpudoctor.core.plan.planner import Options, Plan
+from cpudoctor.core.variables.vendors import TRIGGERS
+from cpudoctor.inside.boosts import booster
+from cpudoctor.inside.startup import hook, trigger
 
 _PACKAGE = Path(cpudoctor.__file__).parent
 _TEMPLATE = """\
@@ -50,7 +52,7 @@ def _cpudoctor():
         bundle = Bundle()
         sys.meta_path.insert(0, bundle)
         try:
-            return __import__("_cpudoctor.inside.hook", fromlist=["Hook"]).Hook(settings, trigger)
+            return __import__("_{entry}", fromlist=["Hook"]).Hook(settings, trigger)
         finally:
             sys.meta_path.remove(bundle)
 
@@ -79,7 +81,8 @@ def hook_source(options: Options, saved: Plan | None, planner: str | None = None
     return _TEMPLATE.format(
         version=cpudoctor.__version__,
         settings=literal.replace("\n", "\n" + " " * 15),
-        trigger=textwrap.indent((_PACKAGE / "inside" / "trigger.py").read_text("ascii"), "    "),
+        trigger=textwrap.indent(Path(trigger.__file__).read_text("ascii"), "    "),
+        entry=hook.__name__,
         names=TRIGGERS,
         sources=(f"    {elsewhere}" if planner else planner_source(saved, "    "))
         + "    return sources\n",
@@ -88,11 +91,14 @@ def hook_source(options: Options, saved: Plan | None, planner: str | None = None
 
 def planner_source(saved: Plan | None, indent: str = "") -> str:
     """Statements that fill the dict `sources`. A package's source is empty."""
-    packages = dict.fromkeys(("_cpudoctor", "_cpudoctor.core", "_cpudoctor.inside"), "")
-    modules = _modules("cpudoctor.inside.hook", {})
+    modules = _modules(hook.__name__, {})
     if saved and saved.boosts:
-        packages["_cpudoctor.inside.boosts"] = ""
-        _modules("cpudoctor.inside.boosts.engine", modules)
+        _modules(booster.__name__, modules)
+    packages = {
+        "_" + name.rsplit(".", depth)[0]: ""
+        for name in modules
+        for depth in range(name.count("."), 0, -1)
+    }
     entries = (f"{indent}sources['_{name}'] = r'''\n{text}'''\n" for name, text in modules.items())
     return "\n".join([f"{indent}sources = {packages!r}\n", *entries, ""])
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cpudoctor.core.plan import Options, Plan
+from cpudoctor.core.plan.planner import Options, Plan
 from cpudoctor.errors import Failure
 from cpudoctor.files import write_atomically
 from cpudoctor.hook.block import ensure_parses, read_layout
 from cpudoctor.hook.bundle import hook_source, planner_source
-from cpudoctor.inside.hook_probe import MODULE
+from cpudoctor.inside.probes.hook_probe import MODULE
 
 # In a module of its own, so that a start without torch does not even read it.
 _PLANNER = MODULE + "_planner"

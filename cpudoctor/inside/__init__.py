@@ -1,1 +1,1 @@
-"""Scripts that run in the examined Python: the standard library and torch only, Python 3.8."""
+"""What runs in the examined Python: `core`, the standard library and torch only. Python 3.8."""

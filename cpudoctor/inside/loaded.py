@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from ..core.variables import split_preloads
-from ..core.vendors import native_library
+from ..core.variables.table import split_preloads
+from ..core.variables.vendors import native_library
 
 
 def allowed_cpus() -> int | None:

@@ -23,6 +23,7 @@ class Caller:
     entry: str | None
     # The local module that was being imported, if the call came from its top level.
     importing: str | None
+    # The call came straight from a module of ours that declares SETS_VARIABLES.
     ours: bool
     in_data_loader: bool
 
@@ -39,9 +40,7 @@ def caller() -> Caller:
         file, module = frame.f_code.co_filename, _module(frame)
         in_loader = in_loader or module.startswith("torch.utils.data.")
         if module.split(".")[0] in _OUR_PACKAGES:
-            ours = ours or (
-                not users and not libraries and module.endswith((".apply", ".hook", ".adapters"))
-            )
+            ours = ours or (not users and not libraries and "SETS_VARIABLES" in frame.f_globals)
         elif "site-packages" in file or "dist-packages" in file:
             libraries += [] if users else [frame]
         elif not file.startswith((_STANDARD_LIBRARY, "<frozen")):

@@ -9,10 +9,10 @@ import sys
 from time import perf_counter
 from typing import Any, Callable
 
-from . import steps
-from .calls import intercept
 from .contention import Contention
 from .outbox import Outbox
+from .tap import steps
+from .tap.calls import intercept
 
 # After the first model call, which may be a prompt and unlike the rest.
 _MORE_WARM_UP = {steps.FORWARD: 2, steps.OPTIMIZER: 0}

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from cpudoctor import __version__
-from cpudoctor.core import allocator, threads
-from cpudoctor.core.cpulist import MAX_CPUS
-from cpudoctor.core.plan import Plan
-from cpudoctor.core.variables import NAME
+from cpudoctor.core.machine.cpulist import MAX_CPUS
+from cpudoctor.core.plan import allocator
+from cpudoctor.core.plan.planner import Plan
+from cpudoctor.core.variables import threads
+from cpudoctor.core.variables.table import NAME
 from cpudoctor.errors import BadInput
 from cpudoctor.files import read_json
 from cpudoctor.model.decode import Mismatch, decode

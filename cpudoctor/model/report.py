@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cpudoctor.core.plan import Plan
+from cpudoctor.core.plan.planner import Plan
 from cpudoctor.model.snapshot import Snapshot
 
 Status = Literal["fail", "warn", "unknown", "info", "ok"]

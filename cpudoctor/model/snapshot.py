@@ -4,12 +4,12 @@ from an earlier release still opens."""
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cpudoctor.core.detect import Ram
-from cpudoctor.core.machine import Machine
-from cpudoctor.core.plan import Options, Plan
-from cpudoctor.core.setting import Runtime, Setting
-from cpudoctor.core.threads import sharing
-from cpudoctor.core.vendors import NATIVE
+from cpudoctor.core.machine.detect import Ram
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.plan.planner import Options, Plan
+from cpudoctor.core.variables.setting import Runtime, Setting
+from cpudoctor.core.variables.threads import sharing
+from cpudoctor.core.variables.vendors import NATIVE
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,18 @@
-"""Runs a module of `inside` in another Python, within a time limit and a limit on output."""
+"""Runs a module of `inside.probes` in another Python, within a time limit and a limit on output."""
 
 import contextlib
 import json
-import os
 import queue
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from cpudoctor.inside import start
+from cpudoctor.inside.probes import start
+from cpudoctor.processes import end_tree
 
 _KEPT_CHARACTERS = 16_000
 _LONGEST_LINE = 1 << 20
@@ -89,7 +88,10 @@ def run_inside(
             if outcome.status is not None:
                 break
     finally:
-        _end(process)
+        end_tree(process.pid, is_reaped=process.returncode is not None)
+        # A process that waits on a dead network disk cannot be ended at all.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(2)
     reader.join(1)
     if outcome.stage == "done":
         outcome.status = 0
@@ -116,20 +118,3 @@ def _read(pipe: IO[bytes], outcome: Outcome, stages: "queue.SimpleQueue[str]") -
             elif line.strip():
                 so_far = outcome.output.get(outcome.stage, "") + line.rstrip() + "\n"
                 outcome.output[outcome.stage] = so_far[-_KEPT_CHARACTERS:]
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    """Ends the child and whatever it started."""
-    if sys.platform == "win32":
-        import psutil
-
-        with contextlib.suppress(psutil.Error, OSError):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
-    else:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-    # A process that waits on a dead network disk cannot be ended at all.
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(2)

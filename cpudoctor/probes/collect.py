@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from cpudoctor.core import isa
-from cpudoctor.core.detect import read_machine
-from cpudoctor.core.host import Host
-from cpudoctor.core.machine import Machine
-from cpudoctor.core.review import depends_on_torch, relevant
-from cpudoctor.core.threads import sharing
+from cpudoctor.core.machine import isa
+from cpudoctor.core.machine.detect import read_machine
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.variables.review import depends_on_torch, relevant
+from cpudoctor.core.variables.threads import sharing
 from cpudoctor.errors import BadInput
 from cpudoctor.model.decode import decode
 from cpudoctor.model.snapshot import Hook, Library, Limits, Memory, Snapshot, System, Torch

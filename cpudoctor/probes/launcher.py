@@ -6,9 +6,9 @@ import os
 import platform
 import re
 
-from cpudoctor.core.cpulist import parse_list
-from cpudoctor.core.host import Host
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.cpulist import parse_list
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.topology import Machine
 from cpudoctor.model.snapshot import Rank
 
 MAX_RANKS = 100_000

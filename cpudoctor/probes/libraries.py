@@ -2,9 +2,9 @@
 
 import os
 
-from cpudoctor.core.allocator import find_libraries
-from cpudoctor.core.host import Host
-from cpudoctor.core.vendors import NATIVE, PACKAGES, Native, native_library
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.plan.allocator import find_libraries
+from cpudoctor.core.variables.vendors import NATIVE, PACKAGES, Native, native_library
 from cpudoctor.model.snapshot import Library, Torch
 from cpudoctor.probes.child import Outcome
 

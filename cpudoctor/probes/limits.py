@@ -4,8 +4,8 @@ import re
 import sys
 from dataclasses import replace
 
-from cpudoctor.core import cgroup
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine import cgroup
+from cpudoctor.core.machine.host import Host
 from cpudoctor.model.snapshot import Limit, Limits
 
 _ROWS = {

@@ -6,10 +6,10 @@ import shutil
 import time
 from dataclasses import replace
 
-from cpudoctor.core import cgroup, macos
-from cpudoctor.core.detect import Ram, read_ram
-from cpudoctor.core.host import Host
-from cpudoctor.core.win32 import Win32
+from cpudoctor.core.machine import cgroup, macos
+from cpudoctor.core.machine.detect import Ram, read_ram
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.win32 import Win32
 from cpudoctor.model.snapshot import Memory, Swap
 
 _SHORTEST_SAMPLE = 0.25

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from cpudoctor.core import record
-from cpudoctor.core.host import Host
-from cpudoctor.core.variables import RECORD
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.variables import record
+from cpudoctor.core.variables.table import RECORD
 
 _HOME_FILES = (
     ".bashrc",

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.model.snapshot import Snapshot
 
 _OTHER_HOME = re.compile(

@@ -5,7 +5,26 @@ import os
 import stat
 import sys
 
-from cpudoctor.core.host import Host
+from cpudoctor import shells
+from cpudoctor.core.machine.host import Host
+from cpudoctor.errors import BadInput
+from cpudoctor.shells.shell import Shell
+
+
+def named_shell(name: str) -> Shell:
+    shell = shells.for_program(name)
+    if shell is None:
+        raise BadInput(f"--shell: {name!r} is not one of {', '.join(shells.SHELLS)}")
+    return shell
+
+
+def users_shell(host: Host) -> tuple[Shell, str]:
+    """The shell, and why."""
+    program = parent_shell(host)
+    if shell := shells.for_program(program):
+        return shell, f"your shell is {program}"
+    default = shells.SHELLS["powershell" if host.system == "windows" else "sh"]
+    return default, f"there is no script for {program}"
 
 
 def parent_shell(host: Host) -> str:

@@ -3,10 +3,10 @@
 import platform
 import re
 
-from cpudoctor.core.detect import read_libc
-from cpudoctor.core.host import Host
-from cpudoctor.core.linux import CPU
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.detect import read_libc
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.linux import CPU
+from cpudoctor.core.machine.topology import Machine
 from cpudoctor.model.snapshot import System
 
 _CONTROL_KEY = r"HKEY_LOCAL_MACHINE\SYSTEM\CurrentControlSet\Control"

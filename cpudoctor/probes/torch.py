@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from cpudoctor.core import isa
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine import isa
+from cpudoctor.core.machine.host import Host
 from cpudoctor.errors import BadInput
 from cpudoctor.model.decode import decode
 from cpudoctor.model.snapshot import Python, Torch

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import TypeVar
 
-from cpudoctor.core.host import Host
+from cpudoctor.core.machine.host import Host
 from cpudoctor.model.snapshot import Memory
 from cpudoctor.probes.memory import PagingSample, read_memory
 

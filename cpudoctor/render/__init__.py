@@ -1,1 +1,1 @@
-"""Reports as text and Markdown."""
+"""What the commands' output shares: findings, reports, numbers and charts."""

@@ -3,18 +3,10 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from cpudoctor.render.numbers import metric
-from cpudoctor.roofline.table import Roofline
-
-if TYPE_CHECKING:
-    from cpudoctor.profiling.analysis import Profile
 
 COLOURS = {"memory-bound": "#1f77b4", "compute-bound": "#d95f02", "overhead-bound": "#7f7f7f"}
-_MOST_POINTS = 300
-# Of the step. Smaller points, and those with next to no FLOP, would only stretch the axes.
-_LEAST_SHARE = 0.002
 
 
 @dataclass(frozen=True)
@@ -77,39 +69,3 @@ def _decades(values: list[float]) -> range:
 
 def tick(decade: int) -> str:
     return f"{10.0**decade:g}" if -3 <= decade < 3 else metric(10.0**decade, "").replace(" ", "")
-
-
-def of_roofline(roofline: Roofline) -> Chart:
-    points = tuple(
-        Point(
-            rank,
-            op.name,
-            op.intensity,
-            op.flops / op.min_seconds,
-            op.verdict,
-            f"{op.name} {op.shape}\n{op.intensity:.3g} FLOP/B, {op.verdict}",
-        )
-        for rank, op in enumerate(roofline.ops)
-    )
-    return Chart(roofline.peak.value, {"RAM": roofline.bandwidth.value}, points)
-
-
-def of_profile(profile: "Profile") -> Chart:
-    points = []
-    for rank, row in enumerate(profile.ops[:_MOST_POINTS]):
-        share = row.seconds / profile.total.seconds
-        if row.flops and row.intensity and row.intensity >= 0.01 and share >= _LEAST_SHARE:
-            rate = row.flops / row.seconds
-            details = (
-                f"{row.name} {row.shape}",
-                f"{row.phase}, {share:.1%} of the step",
-                f"{metric(rate, 'FLOP/s', digits=3)} at {row.intensity:.3g} FLOP/B",
-                f"{row.verdict}, {row.roof_fraction:.0%} of its roof",
-                *filter(None, (row.module, row.at)),
-            )
-            text = "\n".join(details)
-            points.append(Point(rank, row.name, row.intensity, rate, row.verdict, text, share))
-    roofs = profile.roofs
-    peak = max(roofs.peak(dtype, product=True) for dtype in roofs.peaks)
-    bandwidths = {level.name: level.bandwidth.value for level in roofs.levels}
-    return Chart(peak, bandwidths, tuple(points))

@@ -2,10 +2,10 @@
 
 import re
 
-from cpudoctor.core import isa
-from cpudoctor.core.cpulist import format_list
-from cpudoctor.core.machine import Machine
-from cpudoctor.core.variables import DEADLINES, RECORD, VARIABLES
+from cpudoctor.core.machine import isa
+from cpudoctor.core.machine.cpulist import format_list
+from cpudoctor.core.machine.topology import Machine
+from cpudoctor.core.variables.table import DEADLINES, RECORD, VARIABLES
 from cpudoctor.core.words import count, shown, size
 from cpudoctor.model.report import Finding, Report
 from cpudoctor.model.snapshot import Snapshot

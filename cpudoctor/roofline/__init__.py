@@ -1,1 +1,1 @@
-"""Operator costs and verdicts. Pure."""
+"""`roofline`: the costs of operators, and the ceilings of this machine."""

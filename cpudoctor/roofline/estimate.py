@@ -1,6 +1,6 @@
 """Peak FLOP/s from the specification, for where no torch can measure it."""
 
-from cpudoctor.core.machine import Machine
+from cpudoctor.core.machine.topology import Machine
 from cpudoctor.core.words import count
 from cpudoctor.roofline.table import Ceiling
 

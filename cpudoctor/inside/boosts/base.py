@@ -7,8 +7,8 @@ import functools
 import sys
 from typing import Any, Callable
 
-from ...core.detect import read_ram
-from ...core.host import Host
+from ...core.machine.detect import read_ram
+from ...core.machine.host import Host
 
 # Makes a call of a module: it is given a function that makes the plain call, and the arguments.
 Handler = Callable[[Callable[[], Any], Any, Any, Any], Any]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ...core.boosts import BF16
-from ...core.detect import read_machine
-from ...core.host import Host
+from ...core.machine.detect import read_machine
+from ...core.machine.host import Host
+from ...core.plan.boosts import BF16
 from .base import Context, Handler
 
 

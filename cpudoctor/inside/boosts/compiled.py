@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
-from ...core.boosts import COMPILE
+from ...core.plan.boosts import COMPILE
 from .base import Context, Handler
 
 

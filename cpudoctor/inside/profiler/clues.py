@@ -6,9 +6,9 @@ import contextlib
 import sys
 from typing import Any, Callable, Iterable
 
-from ..boosts.fused_optimizer import could_fuse
-from ..calls import intercept
+from ..boosts.kernels.fused_optimizer import could_fuse
 from ..stack import users_line
+from ..tap.calls import intercept
 from . import weights
 
 _MOST_OF_A_KIND = 32

@@ -8,8 +8,8 @@ from bisect import bisect_right
 from time import perf_counter
 from typing import Any
 
-from ..calls import never_compile
 from ..stack import users_line
+from ..tap.calls import never_compile
 from .operands import Schema, careful_key
 from .reuse import Reuse
 

@@ -10,8 +10,8 @@ from collections import deque
 from time import perf_counter
 from typing import Any, Callable, Iterator
 
-from .. import steps
-from ..calls import intercept
+from ..tap import steps
+from ..tap.calls import intercept
 from .clues import Clues
 from .recorder import FORWARD, OPTIMIZER, OTHER, Recorder
 from .reuse import Reuse

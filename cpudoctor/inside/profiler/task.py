@@ -9,8 +9,8 @@ import sys
 from time import perf_counter
 from typing import Any
 
-from ..calls import intercept
 from ..outbox import Outbox
+from ..tap.calls import intercept
 from .session import Session
 
 # Of the program's time, for writing results.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from cpudoctor.core.spelling import meant
-from cpudoctor.core.variables import NUMPY, OPERATION, START, TORCH, VARIABLES
+from cpudoctor.core.variables.spelling import meant
+from cpudoctor.core.variables.table import NUMPY, OPERATION, START, TORCH, VARIABLES
 from cpudoctor.model.snapshot import Assignment, HalfUse, Missed, Place
 
 

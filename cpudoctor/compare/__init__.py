@@ -1,0 +1,1 @@
+"""`compare` and `check --all-ranks`: what sets many reports apart."""

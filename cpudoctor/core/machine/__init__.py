@@ -1,0 +1,1 @@
+"""The CPUs, the memory and their limits, on each operating system."""

@@ -1,0 +1,1 @@
+"""The plan: working it out, and putting it into effect."""

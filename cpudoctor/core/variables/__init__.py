@@ -1,0 +1,1 @@
+"""The variables that torch's runtimes read, and the rules that review them."""

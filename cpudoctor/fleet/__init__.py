@@ -1,1 +1,0 @@
-"""Pure functions from many reports to what sets them apart."""

@@ -1,0 +1,1 @@
+"""Boosts that run a layer or an optimizer with a faster kernel."""

@@ -1,0 +1,1 @@
+"""Second copies of weights, and the boosts that use them."""

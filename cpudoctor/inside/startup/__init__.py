@@ -1,0 +1,1 @@
+"""Getting into a Python as it starts, and acting as numpy or torch loads."""

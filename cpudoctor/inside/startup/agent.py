@@ -1,0 +1,75 @@
+"""Starts our part in each Python under `run`, `profile` or `tune`.
+
+Annotations are text, and the heavy imports wait, since many of these never import torch.
+"""
+
+import os
+import sys
+
+from .trigger import Trigger, start_hook
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class _Task:
+    """Starts the profiler or the stopwatch once torch has loaded."""
+
+    def before(self, name: str) -> None:
+        pass
+
+    def after(self, name: str, loaded: bool) -> None:
+        import json
+
+        if loaded:
+            request = json.loads(os.environ["CPUDOCTOR_TASK"])
+            if request["task"] == "profile":
+                from ..profiler.task import start
+            else:
+                from ..stopwatch import start
+            start(sys.modules["torch"], request)
+
+
+def start() -> None:
+    events, modules, watched, settings = os.environ["CPUDOCTOR_RUN"].split("|", 3)
+    variables = set(watched.split())
+
+    def hook(trigger: Trigger) -> "Any":
+        import json
+
+        from .hook import Hook
+
+        return Hook(json.loads(settings), trigger)
+
+    def watcher() -> "Any":
+        from ..watcher.process import Watcher
+
+        return Watcher(events)
+
+    if settings:
+        start_hook(tuple(modules.split()), hook)
+    if "CPUDOCTOR_TASK" in os.environ:
+        Trigger(("torch",), _Task).install()
+    if not events:
+        return
+
+    def write(event: str) -> None:
+        with open(os.open(events, os.O_WRONLY | os.O_APPEND), "ab") as file:
+            file.write(b'{%s, "pid": %d}\n' % (event.encode(), os.getpid()))
+
+    write('"started": true')
+    vars(sys)["_cpudoctor_boosts"] = {"tell": lambda name: write(f'"boost": "{name}"')}
+    trigger = Trigger(("numpy", "torch"), watcher)
+    trigger.install()
+    putenv = os.putenv
+
+    def watched_putenv(key: "Any", value: "Any") -> None:
+        putenv(key, value)
+        if os.fsdecode(key) in variables:
+            trigger.tell("assigned", os.fsdecode(key), os.fsdecode(value))
+
+    # Not an audit hook, which would be called for every id() and open() of the program.
+    os.putenv = watched_putenv
+    if sys.version_info < (3, 9):
+        os.environ.putenv = watched_putenv

@@ -1,0 +1,115 @@
+"""What the hook does when numpy or torch is about to load, and when torch has loaded."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from ...core.machine.detect import read_machine
+from ...core.machine.host import Host
+from ...core.plan.apply import Application, keep_to, prepare, put_in_environment, tune_allocator
+from ...core.plan.planner import Options, Plan, tuned_on
+from ..say import is_set, say
+from .adapters import Accelerator
+
+# The watcher does not blame the user for a variable that this module sets.
+SETS_VARIABLES = True
+
+
+class Hook:
+    def __init__(self, settings: dict[str, Any], trigger: object) -> None:
+        plan = settings["plan"] or {}
+        self._boosts = (*settings.get("boosts", ()), *plan.get("boosts", ()))
+        # Now, while a stand-alone hook can still import, and by name, so that it is bundled only
+        # with a plan that has boosts.
+        self._engine = self._boosts and importlib.import_module("..boosts.booster", __package__)
+        self._options = Options(**settings["options"])
+        self._saved = Plan(**settings["plan"]) if settings["plan"] else None
+        # `run` reports at the end instead, and a worker would only repeat its parent.
+        arguments = getattr(sys, "orig_argv", sys.argv)
+        self._reported = settings.get("reported", False)
+        self._worker = "--multiprocessing-fork" in arguments
+        self._trigger = trigger
+        self._said: set[str] = set()
+        self._applied: Application | None = None
+        self._written: dict[str, str | None] = {}
+        self._accelerator = Accelerator(self._warn, self._tell)
+        self._torch_has_begun = False
+
+    def before(self, name: str) -> None:
+        if self._torch_has_begun or not self._in_charge():
+            return
+        self._torch_has_begun = name == "torch"
+        try:
+            # Afresh each time: the script may have set a variable since numpy loaded.
+            self._apply(name)
+        finally:
+            if name != "numpy":
+                self._accelerator.map_devices()
+            if name == "torch":
+                self._accelerator.before_torch()
+
+    def after(self, name: str, loaded: bool) -> None:
+        if name != "torch" or not self._torch_has_begun:
+            return
+        self._torch_has_begun = loaded
+        try:
+            if loaded:
+                self._confirm(sys.modules["torch"])
+                self._boost(sys.modules["torch"])
+        finally:
+            self._accelerator.after_torch(loaded)
+
+    def planned_threads(self) -> int:
+        """For `hook status`. 0 is unknown."""
+        return prepare(Host(), self._options, self._saved).threads or 0
+
+    def _in_charge(self) -> bool:
+        return getattr(sys, "_cpudoctor_hook", None) is self._trigger and not is_set(
+            "CPUDOCTOR_DISABLE"
+        )
+
+    def _apply(self, name: str) -> None:
+        if self._saved and self._saved.cpus and keep_to(self._saved.cpus):
+            self._tell("kept to the plan's CPUs")
+        self._applied = applied = prepare(Host(), self._options, self._saved)
+        put_in_environment(applied.changes)
+        self._written.update(applied.changes)
+        for variable, value in applied.changes.items():
+            self._tell(
+                f"before {name}: " + (f"set {variable}={value}" if value else f"unset {variable}")
+            )
+        if name == "torch":
+            if tune_allocator(self._written):
+                self._tell("tuned the allocator through mallopt")
+            for warning in () if self._reported else applied.warnings:
+                self._warn(f"{warning}; left as it is (see `cpudoctor check`)")
+
+    def _confirm(self, torch: Any) -> None:
+        applied = self._applied
+        # An OpenMP runtime that loaded earlier has not seen the variable.
+        if applied and applied.threads_are_ours and torch.get_num_threads() != applied.threads:
+            torch.set_num_threads(applied.threads)
+        onednn = torch.backends.mkldnn
+        state = "on" if onednn.is_available() and onednn.enabled else "off"
+        self._tell(f"torch has {torch.get_num_threads()} thread(s); oneDNN is {state}")
+
+    def _boost(self, torch: Any) -> None:
+        if self._saved and self._saved.tuned_on:
+            # `run` has compared the machine already.
+            here = {} if self._reported else tuned_on(read_machine(Host()))
+            for difference in self._saved.misfits({**here, "torch": str(torch.__version__)}):
+                self._warn(difference)
+        if self._engine:
+            self._engine.booster(torch, self._boosts).everywhere = True
+            self._tell("turned on " + ", ".join(self._boosts))
+
+    def _warn(self, text: str) -> None:
+        if text not in self._said and not self._worker:
+            self._said.add(text)
+            say(text)
+
+    def _tell(self, text: str) -> None:
+        if is_set("CPUDOCTOR_VERBOSE"):
+            say(text)

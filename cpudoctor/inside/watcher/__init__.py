@@ -1,0 +1,1 @@
+"""Notes what goes wrong inside a program under `cpudoctor run`."""

@@ -1,0 +1,224 @@
+"""Notes what goes wrong inside a program under `cpudoctor run`, as lines of JSON in a file.
+
+Nothing here runs in a training step, and each fact is written once.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import sys
+import threading
+from typing import Any, Callable
+
+from ...core.variables import record
+from ...core.variables.review import relevant
+from ...core.variables.table import START, TORCH, VARIABLES
+from ...core.variables.threads import COUNT_VARIABLES, requests
+from .. import loaded
+from ..stack import Caller, caller
+from .pool import PoolFinder
+
+_MAX_EVENTS = 200
+_HALF = {"torch.bfloat16": "bfloat16", "torch.float16": "float16"}
+
+
+class Watcher:
+    def __init__(self, events: str) -> None:
+        self._events = events
+        self._sent: set[str] = set()
+        self._passed: dict[str, dict[str, Any]] = {}
+        self._importing: set[str] = set()
+        self._state: dict[str, Any] = {}
+        self._values = record.users_own(os.environ, None)
+        self._last_state, self._states_sent = "", 0
+        self._pool = PoolFinder()
+        self._fork: Caller | None = None
+        self._forked_at: str | None = None
+        self._set_in_main_thread, self._overruled = True, False
+
+    def before(self, name: str) -> None:
+        who = caller()
+        self._importing.add(name)
+        # torch's own import of numpy is named after torch, or the library that imports that.
+        self._passed.setdefault(name, {"deadline": name, "place": who.place(), "by": who.entry})
+        if name == TORCH:
+            self._state["cpus"] = loaded.allowed_cpus()
+
+    def after(self, name: str, worked: bool) -> None:
+        self._importing.discard(name)
+        if not worked:
+            self._passed.pop(name, None)
+        elif name == TORCH:
+            self._follow(sys.modules["torch"])
+
+    def assigned(self, name: str, value: str) -> None:
+        who = caller()
+        if who.ours or self._importing:
+            return
+        unchanged, self._values[name] = self._values.get(name) == value, value
+        missed = [
+            {"deadline": START} if deadline == START else self._passed[deadline]
+            for deadline in VARIABLES[name].deadlines
+            if deadline == START or deadline in self._passed
+        ]
+        if unchanged:
+            return
+        if who.library in (None, "dotenv", "IPython"):
+            if missed:
+                self._send(late={"name": name, "place": who.place(), "missed": missed}, value=value)
+        # Later than this, a library sets variables for its children, as torchrun does.
+        elif name in COUNT_VARIABLES and TORCH not in self._passed:
+            self._changed(who, f"sets {name}={value}", requests({name: value}).get(name))
+
+    def _follow(self, torch: Any) -> None:
+        self._state.update(
+            version=str(torch.__version__),
+            gpu=_may_have_gpu(torch),
+            env=relevant(os.environ),
+            threads=max(0, torch.get_num_threads()),
+            cpus_after_import=loaded.allowed_cpus(),
+            libraries=loaded.known(),
+            failed_preloads=loaded.failed_preloads(),
+        )
+        self._send_state()
+        _wrap(torch, "set_num_threads", lambda *_: self._count_was_set(torch))
+        setter = (
+            "set_autocast_dtype"
+            if hasattr(torch, "set_autocast_dtype")
+            else "set_autocast_cpu_dtype"
+        )
+        _wrap(torch, setter, lambda *arguments: self._autocast(torch, *arguments))
+        atexit.register(_quietly(lambda: self._finish(torch)))
+        if sys.platform != "win32":
+            os.register_at_fork(
+                before=_quietly(self._before_fork), after_in_child=_quietly(self._in_child)
+            )
+
+    def _count_was_set(self, torch: Any) -> None:
+        who, old, new = caller(), self._state["threads"], torch.get_num_threads()
+        self._state["threads"] = new
+        self._set_in_main_thread = threading.current_thread() is threading.main_thread()
+        if who.in_data_loader and who.library == "torch":
+            self._send(workers=True)
+            return
+        if new == 1 and self._forked_at:
+            self._send(safe_fork=self._forked_at)
+        if who.library or who.importing:
+            if new != old and who.library != "torch":
+                self._changed(who, f"changes torch's thread count from {old} to {new}", new)
+        elif self._overruled:
+            self._overruled = False
+            self._write(reclaimed=True)
+        self._state["threads_set_at"] = who.library_at or who.at
+        self._send_state()
+
+    def _changed(self, who: Caller, action: str, threads: int | None) -> None:
+        place = {"at": who.library_at, "through": who.at} if who.library else who.place()
+        library, self._overruled = who.library or who.importing, True
+        self._send(
+            change={"library": library, "action": action, "threads": threads, "place": place}
+        )
+
+    def _autocast(self, torch: Any, *arguments: Any) -> bool:
+        """True once there is nothing more to learn."""
+        dtype = _HALF.get(str(arguments[-1]))
+        if dtype and arguments[:-1] in ((), ("cpu",)):
+            enabled = (
+                torch.is_autocast_enabled("cpu")
+                if arguments[:-1]
+                else torch.is_autocast_cpu_enabled()
+            )
+            if enabled:
+                self._send(half={"dtype": dtype, "place": caller().place()})
+                return True
+        return False
+
+    def _before_fork(self) -> None:
+        self._fork = who = caller()
+        # The pool belongs to the thread that started it, and DataLoader's workers keep off it.
+        main = threading.current_thread() is threading.main_thread()
+        execs = sys._getframe(2).f_globals.get("__name__") in ("subprocess", "pty")
+        exposed = main and not execs and not who.in_data_loader and self._state["threads"] > 1
+        if exposed and self._pool.started():
+            self._send(fork=who.place())
+
+    def _in_child(self) -> None:
+        self._pool = PoolFinder()
+        if self._fork and not self._fork.in_data_loader:
+            self._forked_at = self._fork.place()["at"]
+            self._send_state()
+
+    def _finish(self, torch: Any) -> None:
+        old, new = self._state["threads"], torch.get_num_threads()
+        if new != old and self._set_in_main_thread:
+            action = f"changed the thread count from {old} to {new}, through OpenMP itself"
+            self._send(change={"library": "a library", "action": action, "threads": new})
+            self._state.update(threads=new, threads_set_at=None)
+        self._state["libraries"] = loaded.known()
+        if sys.platform == "linux":
+            import resource
+
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            churn = {
+                "page_faults": usage.ru_minflt,
+                "peak_pages": usage.ru_maxrss * 1024 // resource.getpagesize(),
+                "kernel_fraction": usage.ru_stime / ((usage.ru_stime + usage.ru_utime) or 1),
+            }
+            self._write(churn=churn)
+        self._write(process=self._state)
+
+    def _send_state(self) -> None:
+        """Unlike the other events, only the latest counts."""
+        state = json.dumps([os.getpid(), self._state])
+        if state != self._last_state and self._states_sent < _MAX_EVENTS:
+            self._last_state, self._states_sent = state, self._states_sent + 1
+            self._write(process=self._state)
+
+    def _send(self, **event: Any) -> None:
+        key = json.dumps(event)
+        if key not in self._sent and len(self._sent) < _MAX_EVENTS:
+            self._sent.add(key)
+            self._write(**event)
+
+    def _write(self, **event: Any) -> None:
+        # Opened each time, since programs close descriptors that are not theirs.
+        with contextlib.suppress(OSError):
+            fd = os.open(self._events, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(fd, json.dumps({**event, "pid": os.getpid()}).encode() + b"\n")
+            finally:
+                os.close(fd)
+
+
+def _may_have_gpu(torch: Any) -> bool:
+    """Asking torch would start the driver, after which the program could not fork."""
+    version = getattr(torch, "version", None)
+    built = bool(getattr(version, "cuda", None) or getattr(version, "hip", None))
+    devices = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+    return built and (sys.platform != "linux" or any(map(os.path.exists, devices)))
+
+
+def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return function(*arguments)
+
+    return call
+
+
+def _wrap(torch: Any, name: str, afterwards: Callable[..., Any]) -> None:
+    """Calls `afterwards` after each call of a torch function, until it answers True."""
+    original, note = getattr(torch, name), _quietly(afterwards)
+
+    @functools.wraps(original)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        result = original(*arguments, **keywords)
+        if note(*arguments) and getattr(torch, name) is wrapper:
+            setattr(torch, name, original)
+        return result
+
+    setattr(torch, name, wrapper)

@@ -1,0 +1,1 @@
+"""Starting the user's command under a plan, for `run`, `profile` and `tune`."""

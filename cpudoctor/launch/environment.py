@@ -1,0 +1,71 @@
+"""The variables with which a command starts: the plan's, and those that let us into its Pythons.
+
+This is on the path to every launch, so it imports little.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.isa import normal_arch
+from cpudoctor.core.plan import allocator
+from cpudoctor.core.plan.apply import prepare
+from cpudoctor.core.plan.planner import Options, Plan, PlanError
+from cpudoctor.core.variables.table import OPERATION, VARIABLES, preload_variable
+from cpudoctor.core.variables.threads import COUNT_VARIABLES
+from cpudoctor.core.variables.vendors import TRIGGERS
+from cpudoctor.errors import Failure
+from cpudoctor.inside import startup
+
+
+def planned(options: Options, saved: Plan | None, note: Callable[[str], None]) -> dict[str, str]:
+    host = Host()
+    # An option is the user's word too, and a later one than the environment's.
+    forced = [*(saved.env if saved else ())]
+    if options.threads or options.workload or options.processes or (saved and saved.count):
+        forced += COUNT_VARIABLES
+    if options.wait_policy:
+        forced.append("OMP_WAIT_POLICY")
+    if options.allocator not in (None, "auto"):
+        forced += [preload_variable(host.system), *allocator.GLIBC_VARIABLES]
+    installed = {}
+    if options.allocator in allocator.PRELOADED and sys.platform != "win32":
+        installed = allocator.find_libraries(host, normal_arch(os.uname().machine), sys.prefix)
+    try:
+        changes = prepare(host, options, saved, forced, installed).changes
+    except PlanError as error:
+        raise Failure(str(error)) from error
+    except Exception as error:
+        note(f"running without a plan, since this machine could not be read: {error!r}")
+        changes = {}
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
+def hook_settings(options: Options, saved: Plan | None, boosts: tuple[str, ...]) -> str:
+    """Each Python that the command starts plans for itself."""
+    if options.allocator in allocator.PRELOADED:
+        options = replace(options, allocator=None)
+    plan = saved and asdict(saved)
+    return json.dumps(
+        {"options": asdict(options), "plan": plan, "boosts": boosts, "reported": True}
+    )
+
+
+def with_agent(
+    env: Mapping[str, str],
+    settings: str = "",
+    events: str | None = None,
+    task: Mapping[str, object] | None = None,
+) -> dict[str, str]:
+    """`settings` start the hook, `events` the watcher, and `task` the profiler or the stopwatch."""
+    # A late setting for the first operation cannot be told without seeing operators.
+    watched = [name for name, row in VARIABLES.items() if set(row.deadlines) - {OPERATION}]
+    fields = [events or "", " ".join(TRIGGERS), " ".join(watched), settings]
+    site = os.path.join(os.path.dirname(startup.__file__), "site")
+    path = os.pathsep.join(filter(None, [site, env.get("PYTHONPATH")]))
+    result = {**env, "CPUDOCTOR_RUN": "|".join(fields), "PYTHONPATH": path}
+    result.pop("CPUDOCTOR_TASK", None)
+    return {**result, "CPUDOCTOR_TASK": json.dumps(task)} if task else result

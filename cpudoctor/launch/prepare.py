@@ -1,0 +1,28 @@
+"""What the commands that start the user's program share."""
+
+import os
+from pathlib import Path
+
+from cpudoctor import console
+from cpudoctor.core.plan.planner import Options, Plan
+from cpudoctor.launch import environment
+
+
+def prepare(
+    options: Options, plan: Path | None, boosts: tuple[str, ...], as_is: bool
+) -> tuple[dict[str, str], str, Plan | None]:
+    """The command's variables, the settings for the hook inside it, and the plan file."""
+    if as_is:
+        return dict(os.environ), "", None
+    saved = None
+    if plan:
+        from cpudoctor.launch.plans import plan_file
+
+        saved = plan_file(plan)
+    settings = environment.hook_settings(options, saved, boosts)
+    return environment.planned(options, saved, console.note), settings, saved
+
+
+def cannot_run(command: list[str], error: OSError) -> str:
+    hint = "; put `python` before it" if command[0].endswith(".py") else ""
+    return f"cannot run {command[0]}: {error.strerror}{hint}"

@@ -1,1 +1,0 @@
-"""The parent side of timing."""

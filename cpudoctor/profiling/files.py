@@ -1,0 +1,70 @@
+"""A profile as JSON, and the choice of a file's format."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cpudoctor.errors import BadInput
+from cpudoctor.model.documents import FORMAT, dumps
+from cpudoctor.profiling import page
+from cpudoctor.profiling.analysis import Profile, Row
+from cpudoctor.profiling.findings import Advice
+
+
+def writer(path: Path) -> Callable[[Profile, list[Advice]], str]:
+    if path.suffix.lower() in (".html", ".htm"):
+        return page.render
+    if path.suffix.lower() == ".json":
+        return lambda profile, advice: dumps(document(profile, advice))
+    raise BadInput(f"{path}: a profile's name must end in .json or .html")
+
+
+def document(profile: Profile, advice: list[Advice]) -> dict[str, Any]:
+    program, roofs = profile.program, profile.roofs
+    peak, bandwidth = roofs.peaks["float32"], roofs.levels[-1].bandwidth
+    return {
+        "format": FORMAT,
+        "peak_flops": peak.value,
+        "bandwidth": bandwidth.value,
+        "balance": peak.value / bandwidth.value,
+        "peak_source": peak.source,
+        "bandwidth_source": bandwidth.source,
+        "peak_method": peak.method,
+        "bandwidth_method": bandwidth.method,
+        "dtype": "float32",
+        "peaks": {dtype: ceiling.value for dtype, ceiling in roofs.peaks.items()},
+        "levels": [
+            {
+                "name": level.name,
+                "capacity": level.capacity,
+                "bandwidth": level.bandwidth.value,
+                "in_place_bandwidth": level.in_place.value,
+            }
+            for level in roofs.levels
+        ],
+        "torch": program.torch,
+        "threads": program.threads,
+        "steps": program.steps,
+        "step_kind": program.step_kind,
+        "step_seconds": profile.total.seconds / program.steps,
+        "step_min_seconds": profile.roof_seconds / program.steps,
+        "step_observing_seconds": program.own_seconds / program.steps,
+        "verdict": profile.total.verdict,
+        "cost_coverage": profile.covered,
+        "findings": [{**asdict(item.finding), "saves_seconds": item.seconds} for item in advice],
+        "phases": [_figures(row) for row in profile.phases],
+        "modules": [_figures(row) for row in profile.modules],
+        "ops": [
+            {**_figures(row), **{key: getattr(row, key) for key in _OF_AN_OPERATOR}}
+            for row in profile.ops
+        ],
+    }
+
+
+_FIGURES = "name calls seconds flops bytes intensity min_seconds roof_fraction verdict"
+_OF_AN_OPERATOR = ("shape", "phase", "dtype", "level", "module", "at")
+
+
+def _figures(row: Row) -> dict[str, Any]:
+    return {key: getattr(row, key) for key in _FIGURES.split()}

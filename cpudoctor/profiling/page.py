@@ -1,0 +1,83 @@
+"""A profile as one page that needs nothing else."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+from importlib.resources import files
+
+from cpudoctor.profiling import text as profile_text
+from cpudoctor.profiling.analysis import Profile, Row
+from cpudoctor.profiling.chart import chart_of
+from cpudoctor.profiling.findings import Advice
+from cpudoctor.render import chart_svg
+from cpudoctor.render.chart_svg import markup
+
+MOST_ROWS = 2000
+_NUMBERS = ("calls", *profile_text.FIGURES[:-1])
+
+
+def render(profile: Profile, advice: list[Advice]) -> str:
+    style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("ascii") for kind in ("css", "js")
+    )
+    # Only this one script may run, and nothing may be fetched.
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    verdict, _, times = profile_text.verdict(profile).partition("\n")
+    body = [
+        f"<h1>{markup(verdict)}</h1><p>{markup(times)}</p>",
+        f'<p class="quiet">{markup(profile_text.heading(profile))}<br>',
+        f"{markup(profile_text.ceilings(profile))}</p>",
+        f"<figure>{chart_svg.draw(chart_of(profile))}</figure>",
+        "<h2>Findings</h2>",
+        *([_finding(item) for item in advice] or ["<p>Nothing to mend.</p>"]),
+        _table(profile, "operators", profile.ops, ("name", "shape", "phase", "level")),
+        _table(profile, "phases", profile.phases, ("name",)),
+        _table(profile, "modules", profile.modules, ("name",)),
+    ]
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            f"<title>cpudoctor profile</title><style>{style}</style></head><body>",
+            *body,
+            f'<div id="tip" hidden></div><script>{script}</script></body></html>\n',
+        ]
+    )
+
+
+def _finding(advice: Advice) -> str:
+    finding = advice.finding
+    parts = [f"<b>{markup(finding.summary)}</b> <span class='quiet'>{finding.id}</span>"]
+    parts += map(markup, finding.evidence.splitlines())
+    parts += [f"fix: <code>{markup(finding.fix)}</code>"] if finding.fix else []
+    return f'<p class="finding {finding.status}">{"<br>".join(parts)}</p>'
+
+
+def _table(profile: Profile, title: str, rows: list[Row], texts: tuple[str, ...]) -> str:
+    if not rows:
+        return ""
+    heads = "".join(
+        f'<th class="{"number" if name in _NUMBERS else "text"}"><button>{name}</button></th>'
+        for name in (*texts, *_NUMBERS, "verdict")
+    )
+    lines = "\n".join(
+        f'<tr data-row="{rank}" title="{markup(row.at or "")}">'
+        f"{''.join(_cells(profile, row, texts))}</tr>"
+        for rank, row in enumerate(rows[:MOST_ROWS])
+    )
+    more = f" <span class='quiet'>the {MOST_ROWS:,} slowest</span>" * (len(rows) > MOST_ROWS)
+    return (
+        f'<h2>{title.title()}{more}</h2><div class="scroll"><table id="{title}">'
+        f"<thead><tr>{heads}</tr></thead><tbody>\n{lines}</tbody></table></div>"
+    )
+
+
+def _cells(profile: Profile, row: Row, texts: tuple[str, ...]) -> Iterable[str]:
+    *shown, verdict = profile_text.calls(profile, row), *profile_text.figures(profile, row)
+    values = (row.calls, row.seconds, row.seconds, row.flops, row.bytes, row.intensity)
+    yield from (f"<td>{markup(getattr(row, name) or '')}</td>" for name in texts)
+    for text, value in zip(shown, (*values, row.roof_fraction), strict=True):
+        yield f'<td class="number" data-value="{-1 if value is None else value}">{text}</td>'
+    yield f'<td class="{verdict}">{verdict}</td>'

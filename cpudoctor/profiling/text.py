@@ -1,0 +1,128 @@
+"""A profile for the terminal. Times and counts are for one step."""
+
+from tabulate import tabulate
+
+from cpudoctor.core.words import count, duration
+from cpudoctor.profiling.analysis import Profile, Row
+from cpudoctor.profiling.chart import chart_of
+from cpudoctor.profiling.findings import Advice
+from cpudoctor.render import chart_text
+from cpudoctor.render.finding import finding_text
+from cpudoctor.render.numbers import metric
+from cpudoctor.render.summary import printable
+
+FIGURES = ("time", "share", "FLOP", "bytes", "FLOP/B", "of roof", "verdict")
+_OPERATORS, _MODULES, _CHILDREN = 15, 12, 3
+_NAME, _SHAPE = 24, 30
+_KINDS = {"forward": "model call", "optimizer": "optimizer step", None: "run"}
+
+
+def heading(profile: Profile) -> str:
+    program = profile.program
+    steps = count(program.steps, _KINDS.get(program.step_kind, "step"))
+    warm = "" if program.only_warm_up else " after warm-up"
+    observing = duration(program.own_seconds / program.steps)
+    return (
+        f"{steps}{warm}, torch {program.torch}, {count(program.threads, 'thread')}. "
+        f"Figures are for one step, less {observing} of observing."
+    )
+
+
+def ceilings(profile: Profile) -> str:
+    roofs = profile.roofs
+    peaks = [f"{name} {metric(c.value, 'FLOP/s', digits=3)}" for name, c in roofs.peaks.items()]
+    levels = [f"{one.name} {metric(one.bandwidth.value, 'B/s', digits=3)}" for one in roofs.levels]
+    return "Measured ceilings: " + ", ".join([*peaks, *levels])
+
+
+def verdict(profile: Profile) -> str:
+    steps, total = profile.program.steps, profile.total
+    shares = ", ".join(f"{share:.0%} {name}" for name, share in profile.shares.items())
+    return (
+        f"The step is {total.verdict} ({shares}).\n"
+        f"It takes {duration(total.seconds / steps)}, and would take "
+        f"{duration(profile.roof_seconds / steps)} with every operator at its roof."
+    )
+
+
+def figures(profile: Profile, row: Row) -> tuple[str, ...]:
+    steps = profile.program.steps
+    return (
+        duration(row.seconds / steps),
+        f"{row.seconds / profile.total.seconds:.1%}",
+        "-" if row.flops is None else metric(row.flops / steps, "", digits=3),
+        "-" if row.bytes is None else metric(row.bytes / steps, "B", digits=3),
+        "-" if row.intensity is None else f"{row.intensity:.{0 if row.intensity >= 100 else 2}f}",
+        f"{row.roof_fraction:.0%}" if row.bytes else "-",
+        row.verdict,
+    )
+
+
+def calls(profile: Profile, row: Row) -> str:
+    each = row.calls / profile.program.steps
+    return f"{each:.0f}" if each >= 10 else f"{each:.2g}"
+
+
+def render(profile: Profile, advice: list[Advice], colour: bool) -> str:
+    shown, rest = profile.ops[:_OPERATORS], profile.ops[_OPERATORS:]
+    operators = _table(
+        ("", "operator", "shape", "phase", "calls"),
+        [
+            (
+                chart_text.letter(rank),
+                _cut(row.name, _NAME),
+                _cut(row.shape, _SHAPE),
+                row.phase,
+                calls(profile, row),
+                *figures(profile, row),
+            )
+            for rank, row in enumerate(shown)
+        ],
+    )
+    if rest:
+        share = sum(row.seconds for row in rest) / profile.total.seconds
+        operators += f"\n   and {len(rest):,} more with {share:.0%} of the time; --report has all"
+    modules = [(_cut(name, 44), *figures(profile, row)) for name, row in _heavy_modules(profile)]
+    blocks = [
+        f"{heading(profile)}\n{ceilings(profile)}",
+        operators,
+        chart_text.draw(chart_of(profile), rows=_OPERATORS).rstrip("\n"),
+        _table(("phase",), [(row.name, *figures(profile, row)) for row in profile.phases]),
+        modules and _table(("module",), modules),
+        verdict(profile),
+    ]
+    findings = "\n".join(finding_text(item.finding, colour) for item in advice)
+    texts = [printable(block) for block in blocks if isinstance(block, str)]
+    return "\n\n".join([*texts, *filter(None, [findings])]) + "\n"
+
+
+def _heavy_modules(profile: Profile) -> list[tuple[str, Row]]:
+    """The heaviest as a tree, with few enough of one module's parts that its layers show too."""
+    chosen: dict[str, list[Row]] = {"": []}
+    for row in sorted(profile.modules, key=lambda row: (-row.seconds, len(row.name))):
+        siblings = chosen.get(row.name.rpartition(".")[0])
+        if siblings is not None and len(siblings) < _CHILDREN and len(chosen) <= _MODULES:
+            siblings.append(row)
+            chosen[row.name] = []
+
+    def below(name: str) -> list[tuple[str, Row]]:
+        return [
+            entry
+            for row in chosen[name]
+            for entry in [
+                (". " * row.name.count(".") + row.name.split(".")[-1], row),
+                *below(row.name),
+            ]
+        ]
+
+    return below("")
+
+
+def _table(first: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    sides = ["right" if name == "calls" else "left" for name in first] + ["right"] * 6 + ["left"]
+    return tabulate(rows, (*first, *FIGURES), "plain", colalign=sides, disable_numparse=True)
+
+
+def _cut(text: str, width: int) -> str:
+    text = printable(text).replace("\n", " ")
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,1 @@
+"""`run`: a command under the plan, watched from inside and from outside."""

@@ -1,0 +1,101 @@
+"""Until the command has started, this imports only `core`: the rest loads while it runs."""
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from cpudoctor import console
+from cpudoctor.core.plan.planner import Options, Plan
+from cpudoctor.errors import BadInput
+from cpudoctor.launch import environment, prepare
+from cpudoctor.launch.process import exit_like, leave_signals_to_main_thread, run_command
+
+if TYPE_CHECKING:
+    from cpudoctor.run.reporter import Reporter
+
+
+def run(
+    command: list[str],
+    options: Options,
+    plan: Path | None,
+    boosts: tuple[str, ...],
+    as_is: bool,
+    report: Path | None,
+) -> NoReturn:
+    if not command:
+        raise BadInput("nothing to run; for example: cpudoctor run -- python train.py")
+    if as_is and (plan or boosts or options != Options()):
+        raise BadInput("--as-is applies no plan, so it takes no plan options")
+    console.require_writable(report)
+    env, settings, saved = prepare.prepare(options, plan, boosts, as_is)
+    events = _events_file()
+    job = _Job(env, events, options, saved)
+    try:
+        began = time.monotonic()
+        status = run_command(command, environment.with_agent(env, settings, events), job.start)
+        seconds = time.monotonic() - began
+        try:
+            job.ended().conclude(
+                status,
+                report,
+                program=os.path.basename(command[0]),
+                as_is=as_is,
+                seconds=seconds,
+                boosts=tuple(dict.fromkeys((*boosts, *(saved.boosts if saved else ())))),
+            )
+        except Exception as error:  # the command's status is worth more than our report
+            console.note(f"error: {error}")
+    except OSError as error:
+        console.note(f"error: {prepare.cannot_run(command, error)}")
+        status = 127 if isinstance(error, FileNotFoundError) else 126
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(events or "")
+    exit_like(status)
+
+
+def _events_file() -> str | None:
+    for folder in (None, "/dev/shm"):
+        with contextlib.suppress(OSError):
+            fd, path = tempfile.mkstemp(prefix="cpudoctor-", suffix=".events", dir=folder)
+            os.close(fd)
+            return path
+    return None
+
+
+class _Job:
+    """Loads the reporter and lets it watch, on a thread of its own."""
+
+    def __init__(
+        self, env: dict[str, str], events: str | None, options: Options, saved: Plan | None
+    ) -> None:
+        self._arguments, self._pid = (env, events, options, saved), 0
+        self._reporter: Reporter | None = None
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def start(self, pid: int) -> None:
+        self._pid = pid
+        with contextlib.suppress(RuntimeError):  # no thread to be had: sum up at the end only
+            self._thread.start()
+
+    def ended(self) -> "Reporter":
+        self._ended.set()
+        if self._thread.is_alive():
+            self._thread.join(30)
+        return self._load()
+
+    def _load(self) -> "Reporter":
+        from cpudoctor.run.reporter import Reporter
+
+        self._reporter = self._reporter or Reporter(self._pid, *self._arguments)
+        return self._reporter
+
+    def _watch(self) -> None:
+        leave_signals_to_main_thread()
+        with contextlib.suppress(Exception):
+            self._load().observer.watch(self._ended)

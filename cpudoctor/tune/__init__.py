@@ -1,0 +1,1 @@
+"""`tune`: which settings to try, the trials, and what they prove."""

@@ -1,0 +1,167 @@
+"""The changes that are worth a trial here, the likeliest gain first."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cpudoctor.core.machine.cpulist import format_list
+from cpudoctor.core.plan import allocator, boosts
+from cpudoctor.core.plan.planner import Options, Plan, make_plan
+from cpudoctor.core.variables import threads
+from cpudoctor.core.variables.table import RECORD, preload_variable
+from cpudoctor.core.words import count
+from cpudoctor.model.snapshot import Snapshot
+from cpudoctor.tune.trial import Setup, Trial
+
+_CHURN_FAULTS, _SHORT_STEP = 500, 0.005
+_FEW_CPUS, _WAITING = 4, 0.1
+_COMPILING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Change:
+    label: str
+    apply: Callable[[Setup], Setup]
+    # It takes a setting away, so it wins a tie.
+    simplifies: bool = False
+    # Beyond the time of a usual trial.
+    seconds: float = 0
+
+
+def _setting(label: str, simplifies: bool = False, **values: Any) -> Change:
+    return Change(label, lambda setup: replace(setup, **values), simplifies)
+
+
+def with_boost(name: str, seconds: float = 0) -> Change:
+    return Change(name, lambda s: replace(s, boosts=(*s.boosts, name)), seconds=seconds)
+
+
+def _without_boost(name: str) -> Change:
+    def apply(setup: Setup) -> Setup:
+        return replace(setup, boosts=tuple(other for other in setup.boosts if other != name))
+
+    return Change(f"no {name}", apply, simplifies=True)
+
+
+@dataclass(frozen=True)
+class Space:
+    """The options that the user gave are not searched."""
+
+    snapshot: Snapshot
+    # The files of the native libraries that are installed.
+    libraries: Mapping[str, str]
+    boosts: tuple[str, ...]
+    lower_precision: bool = False
+    can_compile: bool = False
+
+    @property
+    def start(self) -> Setup:
+        saved = self.snapshot.plan_file
+        names = tuple(dict.fromkeys((*(saved.boosts if saved else ()), *self.boosts)))
+        return Setup(cpus=saved.cpus if saved else (), boosts=names)
+
+    def changes(self, stock: Trial, start: Trial, timed_steps: bool) -> list[Change]:
+        stepped = [*self._boosts(start)] if start.boosts_that_acted is not None else []
+        churns = not timed_steps or stock.page_faults is None or stock.page_faults >= _CHURN_FAULTS
+        short = timed_steps and start.cost < _SHORT_STEP
+        counts, memory = [*self._threads(short)], [*self._memory(churns)]
+        # On an idle machine, long steps seldom gain from giving up one of a few cores.
+        few = (self.snapshot.machine.allowed_count or 0) <= _FEW_CPUS and start.waited < _WAITING
+        return [
+            *(change for change in stepped if not change.simplifies and not change.seconds),
+            *(memory + counts if few and timed_steps and not short else counts + memory),
+            *(change for change in stepped if change.simplifies),
+            *self._runtime(),
+            *(change for change in stepped if change.seconds),
+        ]
+
+    def _boosts(self, start: Trial) -> Iterator[Change]:
+        if self.lower_precision and self.snapshot.machine.isa.get("bf16"):
+            yield with_boost(boosts.BF16)
+        yield from map(_without_boost, start.boosts_that_acted or ())
+        if self.can_compile:
+            yield with_boost(boosts.COMPILE, _COMPILING_SECONDS)
+
+    def _threads(self, short: bool) -> Iterator[Change]:
+        machine, processes = self.snapshot.machine, self.snapshot.setting().processes
+        planned, share = self.plan(self.start).threads, threads.share(machine, processes)
+        if self.snapshot.options.threads or not planned or not share:
+            return
+        allowed = set(machine.allowed_cpus or ())
+        node = max(
+            (allowed.intersection(cpus) for cpus in machine.node_cpus), key=len, default=set()
+        )
+        per_cpu = (machine.allowed_cores or 1) / (machine.allowed_count or 1)
+        fast = allowed.intersection(machine.performance_cpus)
+        fast_cores = (
+            (machine.performance_cores or 0) * len(fast) // max(1, len(machine.performance_cpus))
+        )
+        for label, cpus, cores in (
+            ("the performance cores", fast, fast_cores),
+            ("one NUMA node", node, int(len(node) * per_cpu)),
+        ):
+            if cpus and cpus != allowed and processes == 1:
+                number = max(1, min(cores, share))
+                yield _setting(
+                    f"{label} ({format_list(cpus)})", cpus=tuple(sorted(cpus)), threads=number
+                )
+        counts = [threads.recommended(machine, kind, processes) for kind in threads.WORKLOADS]
+        counts += [min(share, machine.performance_cores or planned), planned // 2]
+        for number in dict.fromkeys(filter(None, [1] * short + counts)):
+            if number != planned:
+                yield _setting(count(number, "thread"), threads=number, cpus=())
+
+    def _memory(self, churns: bool) -> Iterator[Change]:
+        snapshot = self.snapshot
+        free = not snapshot.options.allocator
+        for name in ("tcmalloc", "mimalloc", "jemalloc") if churns and free else ():
+            if name in self.libraries:
+                yield _setting(name, allocator=name)
+        if snapshot.system.huge_pages == "madvise" and "THP_MEM_ALLOC_ENABLE" not in snapshot.env:
+            yield _setting("huge pages", huge_pages=True)
+        if free and self.plan(self.start).env.keys() & set(allocator.GLIBC_VARIABLES):
+            yield _setting("the stock allocator", simplifies=True, allocator="system")
+
+    def _runtime(self) -> Iterator[Change]:
+        snapshot = self.snapshot
+        if (self.plan(self.start).threads or 1) == 1:
+            return
+        if not snapshot.options.wait_policy:
+            yield _setting("passive waiting", wait_policy="passive")
+            # Spinning spends a quota, and takes CPUs from the other copies.
+            if not snapshot.machine.quota_binds and snapshot.setting().processes == 1:
+                yield _setting("active waiting", wait_policy="active")
+        for name in ("libiomp5", "libomp") if snapshot.machine.system == "linux" else ():
+            if name in self.libraries:
+                yield _setting(name, openmp=self.libraries[name])
+
+    def plan(self, setup: Setup) -> Plan:
+        """Raises PlanError if an option asks for what this machine lacks."""
+        if setup.stock:
+            return Plan()
+        snapshot, given = self.snapshot, self.snapshot.options
+        preloads = {
+            name: self.libraries[name] for name in allocator.PRELOADED if name in self.libraries
+        }
+        options = Options(
+            given.workload,
+            setup.threads or given.threads,
+            given.processes,
+            setup.wait_policy or given.wait_policy,
+            setup.allocator or given.allocator,
+        )
+        setting = replace(snapshot.setting(), allocators=preloads)
+        plan = make_plan(
+            setting, snapshot.memory.ram, snapshot.system.libc, options, snapshot.plan_file
+        )
+        env = {name: value for name, value in plan.env.items() if name != RECORD}
+        if setup.allocator in allocator.PRELOADED:
+            # A hook cannot preload, and falls back on these.
+            env = {**self.plan(replace(setup, allocator=None)).env, **env}
+        if setup.huge_pages:
+            env["THP_MEM_ALLOC_ENABLE"] = "1"
+        if setup.openmp:
+            variable = preload_variable(snapshot.machine.system)
+            others = env.get(variable, snapshot.env.get(variable))
+            env[variable] = ":".join(filter(None, (setup.openmp, others)))
+        return Plan(plan.threads, env, setup.boosts, cpus=setup.cpus)

@@ -1,0 +1,184 @@
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cpudoctor import console
+from cpudoctor.core.machine.host import Host
+from cpudoctor.core.plan import allocator
+from cpudoctor.core.plan.planner import Options, PlanError, tuned_on
+from cpudoctor.core.words import duration
+from cpudoctor.errors import BadInput, Failure
+from cpudoctor.files import write_atomically
+from cpudoctor.launch import plans, prepare
+from cpudoctor.model.documents import dumps
+from cpudoctor.probes.collect import survey
+from cpudoctor.probes.shell import users_shell
+from cpudoctor.tune import text as render
+from cpudoctor.tune.candidates import Space
+from cpudoctor.tune.runner import Metric, Runner
+from cpudoctor.tune.search import Search
+
+_LONGEST_BUDGET, _MOST_COPIES = 86_400, 256
+
+
+@dataclass(frozen=True)
+class Request:
+    budget: float
+    metric: str | None
+    higher_is_better: bool
+    lower_precision: bool
+    output: Path | None
+    json: bool
+
+
+def run(
+    command: list[str],
+    options: Options,
+    plan: Path | None,
+    boosts: tuple[str, ...],
+    request: Request,
+) -> int:
+    metric, output = _validate(command, options, request), request.output or _unused_name()
+    console.require_writable(output)
+    space = _space(options, plan, boosts, request.lower_precision)
+    console.note(_warning(command, options, request, metric))
+    builtin = Path(__file__).with_name("workloads") / "builtin.py"
+    command = command or [sys.executable, str(builtin), options.workload or "general"]
+    interrupted = False
+    with _signals_interrupt(), _progress(request.budget) as show:
+        runner = Runner(command, space, metric, request.budget, show)
+        search = Search(runner.measure, runner.time_left, space.start)
+        try:
+            search.run(lambda a, b: space.changes(a, b, runner.measures == "steps"))
+        except KeyboardInterrupt:
+            interrupted = True
+        except OSError as error:
+            raise BadInput(prepare.cannot_run(command, error)) from error
+        except Failure as error:
+            if not search.trials:
+                raise
+            console.note(f"stopped early: {error}")
+    if not search.trials:
+        if interrupted:
+            return 130
+        raise Failure(
+            f"one run did not get through its first steps in {duration(request.budget)}; "
+            "give a larger --budget, or a shorter command"
+        )
+    origin = tuned_on(space.snapshot.machine, search.trials[0].torch)
+    best = replace(space.plan(search.winner), tuned_on=origin)
+    document = dumps(render.document(search, best, runner.measures, interrupted))
+    try:
+        write_atomically(output, document.encode())
+    finally:
+        console.show(document if request.json else render.render(search, best, runner.measures))
+    use = users_shell(Host())[0].command("cpudoctor", "run", "--plan", str(output))
+    console.note(f"wrote {output}. Use it with: {use} -- COMMAND")
+    return 130 if interrupted else 0
+
+
+def _validate(command: list[str], options: Options, request: Request) -> Metric | None:
+    if not 1 <= request.budget <= _LONGEST_BUDGET:
+        raise BadInput(f"--budget must be from 1 to {_LONGEST_BUDGET} seconds")
+    if (options.processes or 1) > _MOST_COPIES:
+        raise BadInput(f"--processes: tune runs at most {_MOST_COPIES} copies")
+    if command and not shutil.which(command[0]):
+        raise BadInput(prepare.cannot_run(command, OSError(0, "no such program")))
+    if request.metric is None:
+        if request.higher_is_better:
+            raise BadInput("--higher-is-better needs --metric")
+        return None
+    if not command:
+        raise BadInput("--metric needs a command that prints the figure")
+    try:
+        return Metric(re.compile(request.metric, re.MULTILINE), request.higher_is_better)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise BadInput(f"--metric: not a regular expression: {error}") from error
+
+
+def _unused_name() -> Path:
+    names = (Path(f"cpudoctor-plan{f'-{n}' * (n > 1)}.json") for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _space(options: Options, plan: Path | None, boosts: tuple[str, ...], lower: bool) -> Space:
+    host = Host()
+    snapshot = plans.with_options(survey(host), options, plans.plan_file(plan))
+    libraries = allocator.find_libraries(host, snapshot.machine.arch, sys.prefix)
+    compiler = any(map(shutil.which, (os.environ.get("CXX") or "g++", "clang++", "cl")))
+    space = Space(snapshot, libraries, boosts, lower, compiler)
+    try:
+        space.plan(space.start)
+    except PlanError as error:
+        raise Failure(str(error)) from error
+    if lower and not snapshot.machine.isa.get("bf16"):
+        console.note("this CPU has no bfloat16 instructions, so --allow-bf16 adds no candidate")
+    return space
+
+
+def _warning(command: list[str], options: Options, request: Request, metric: Metric | None) -> str:
+    copies = f", {options.processes} copies at once" if (options.processes or 1) > 1 else ""
+    often = f"will run many times{copies}, for up to {duration(request.budget)} in all"
+    if not command:
+        return f"the built-in workload {often}"
+    ending = "runs to its end" if metric else "is ended after a few steps, if it gets that far"
+    return f"the command {often}. Each time it {ending}; what it writes is written each time"
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """The first signal is a Ctrl-C. A second must not cut the cleaning up short."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    before = {number: signal.getsignal(number) for number in numbers}
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in numbers:
+        if before[number] != signal.SIG_IGN or number == signal.SIGINT:
+            signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            if signal.getsignal(number) is interrupt:
+                signal.signal(number, before[number])
+
+
+@contextlib.contextmanager
+def _progress(budget: float) -> Iterator[Callable[[str, float], None]]:
+    """A bar on a terminal, and a line for each change of trial elsewhere."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        said = [""]
+
+        def say(label: str, seconds: float) -> None:
+            if label != said[0]:
+                said[0] = label
+                console.note(f"{seconds:3.0f} of {budget:.0f} s: {label}")
+
+        yield say
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    text = TextColumn(
+        "{task.completed:.0f} of {task.total:.0f} s: {task.description}", markup=False
+    )
+    # It redraws only when told, since a thread of its own would disturb the trials.
+    with Progress(
+        BarColumn(), text, console=Console(stderr=True), transient=True, auto_refresh=False
+    ) as bar:
+        task = bar.add_task("", total=budget)
+        yield lambda label, seconds: bar.update(
+            task, completed=seconds, description=label, refresh=True
+        )

@@ -1,0 +1,153 @@
+"""One run of the user's command under a setup, as a cost."""
+
+import math
+import os
+import re
+import signal
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cpudoctor.core.plan.planner import Options
+from cpudoctor.errors import BadInput
+from cpudoctor.launch import environment
+from cpudoctor.launch.inbox import Inbox
+from cpudoctor.probes.child import Outcome
+from cpudoctor.tune.candidates import Space
+from cpudoctor.tune.copies import Ending, run_copies
+from cpudoctor.tune.search import OUT_OF_TIME
+from cpudoctor.tune.trial import Setup, Trial
+
+_SECONDS, _MOST_STEPS, _FEWEST_STEPS = 1.0, 40, 3
+# Throttling and time slices show only over many periods, however short a step is.
+_MOST_SHARED_STEPS = 5000
+_PARTS = 5
+_NO_MEMORY = re.compile(r"MemoryError|can't allocate memory|not enough memory|std::bad_alloc")
+
+
+@dataclass(frozen=True)
+class Metric:
+    pattern: re.Pattern[str]
+    higher_is_better: bool
+
+    def cost(self, output: str) -> float | None:
+        """From the last match: its first group, or all of it."""
+        matches = list(self.pattern.finditer(output.replace("\r\n", "\n")))
+        text = matches[-1][min(1, self.pattern.groups)] if matches else None
+        plain = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text or "")
+        number = re.search(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", plain)
+        value = float(number[0]) if number else 0
+        if not 1e-300 < value < 1e300:
+            return None
+        return 1 / value if self.higher_is_better else value
+
+
+class Runner:
+    def __init__(
+        self,
+        command: list[str],
+        space: Space,
+        metric: Metric | None,
+        budget: float,
+        show: Callable[[str, float], None],
+    ) -> None:
+        """`show` is given what is running, and the seconds spent."""
+        self._command, self._space, self._metric, self._show = command, space, metric, show
+        self._budget, self._began = budget, time.monotonic()
+        self._copies = space.snapshot.options.processes or 1
+        # Known after the first run: steps, whole or metric.
+        self.measures: str | None = "metric" if metric else None
+        self.steps = 0
+
+    def time_left(self) -> float:
+        return self._budget - (time.monotonic() - self._began)
+
+    def measure(self, setup: Setup, label: str, limit: float) -> Trial:
+        left, began = self.time_left(), time.monotonic()
+        if left <= 0:
+            return Trial(setup, failure=OUT_OF_TIME)
+        endings = run_copies(
+            self._command,
+            self._environment(setup),
+            self._copies,
+            min(limit, left),
+            lambda: self._show(label, time.monotonic() - self._began),
+        )
+        trial = Trial(setup, seconds=time.monotonic() - began)
+        for ending in sorted(endings, key=lambda ending: not ending.status):
+            if ending.status != 0:
+                return replace(trial, failure=_failure(ending, limit, left))
+        found = [max(ending.results, key=_progress, default={}) for ending in endings]
+        costs = [self._cost(*both) for both in zip(endings, found, strict=True)]
+        if not all(costs):
+            missing = "printed no figure for --metric" if self._metric else "ended before its steps"
+            if self._metric and setup.stock:
+                raise BadInput("--metric: the command's output has no match with a positive number")
+            return replace(trial, failure=missing)
+        first = found[0]
+        return replace(
+            trial,
+            cost=statistics.fmean(cost or 0 for cost in costs),
+            peak_memory=max(endings[0].peak_memory, first.get("peak_memory", 0)) or None,
+            page_faults=first.get("page_faults"),
+            waited=first.get("waited", 0),
+            stolen=first.get("stolen", 0),
+            samples=first.get("samples", {}),
+            boosts_that_acted=tuple(first["boosts"]) if first else None,
+            torch=first.get("torch"),
+        )
+
+    def _environment(self, setup: Setup) -> Callable[[Inbox], dict[str, str]]:
+        """As `run --plan` would make it, so that what is measured is what the user gets."""
+        env, settings = dict(os.environ), ""
+        if not setup.stock:
+            plan = self._space.plan(setup)
+            env = environment.planned(Options(), plan, lambda _: None)
+            settings = environment.hook_settings(Options(), plan, ())
+        shared = self._copies > 1 or self._space.snapshot.machine.quota_binds
+        task = {
+            "task": "time",
+            "stop": self.measures in (None, "steps"),
+            "together": self._copies > 1 and self.measures != "whole",
+            # The first run settles which steps are timed.
+            "seconds": math.inf if self.steps else _SECONDS,
+            "most_steps": self.steps or (_MOST_SHARED_STEPS if shared else _MOST_STEPS),
+        }
+        return lambda inbox: environment.with_agent(
+            env, settings, task={**task, "folder": inbox.folder}
+        )
+
+    def _cost(self, ending: Ending, results: dict[str, Any]) -> float | None:
+        seconds = results.get("seconds", [])
+        if self.measures is None:
+            self.measures = "steps" if len(seconds) >= _FEWEST_STEPS else "whole"
+            self.steps = len(seconds) if self.measures == "steps" else 0
+        if self._metric:
+            return self._metric.cost(ending.output)
+        if self.measures == "whole":
+            return ending.seconds
+        if len(seconds) < _FEWEST_STEPS:
+            return None
+        # Means take in what recurs, such as loading a batch; their median leaves out what does not.
+        parts = min(_PARTS, len(seconds))
+        bounds = [len(seconds) * part // parts for part in range(parts + 1)]
+        return statistics.median(
+            statistics.fmean(seconds[bounds[part] : bounds[part + 1]]) for part in range(parts)
+        )
+
+
+def _progress(results: dict[str, Any]) -> tuple[bool, int, int]:
+    return results["stopped"], len(results["seconds"]), len(results["samples"]["output"])
+
+
+def _failure(ending: Ending, limit: float, left: float) -> str:
+    if ending.out_of_memory or (ending.status and _NO_MEMORY.search(ending.output[-2000:])):
+        return "ran out of memory"
+    if ending.status is None:
+        return OUT_OF_TIME if left < limit else f"hung: no result in {limit:.0f} s"
+    if -ending.status == getattr(signal, "SIGKILL", None):
+        return "was killed, as happens when memory runs out"
+    last = (ending.output.strip().splitlines() or [""])[-1].strip()[:200]
+    return Outcome(status=ending.status).ending + (f": {last}" if last else "")

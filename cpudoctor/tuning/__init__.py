@@ -1,1 +1,0 @@
-"""Which settings to try, in which order, and what the trials prove. Pure."""

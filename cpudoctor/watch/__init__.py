@@ -1,1 +1,0 @@
-"""The parent side of `run`: starting the command, and watching it from outside."""
