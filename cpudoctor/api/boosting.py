@@ -1,26 +1,57 @@
-"""Boosts for one model."""
+"""Boosts for the models that a program names."""
 
-from typing import TYPE_CHECKING, TypeVar
+from collections import deque
+from collections.abc import Iterable
+from types import MethodType
+from typing import Any, TypeVar
 
 from cpudoctor.api.base import import_torch
-from cpudoctor.core.plan.boosts import chosen
+from cpudoctor.inside.contents import contents
 
-if TYPE_CHECKING:
-    import torch
+T = TypeVar("T")
+# The search for models goes this deep, and looks at this many objects.
+_DEEPEST, _MOST_OBJECTS = 4, 100_000
 
-M = TypeVar("M", bound="torch.nn.Module")
 
+def boost(model: T, *, frozen_weights: bool = False) -> T:
+    """Turns on the boosts of `run --boost` for a model and its optimizer, and returns it.
 
-def boost(model: M, *, frozen_weights: bool = False) -> M:
-    """Turns on the boosts of `run --boost` for this model and its optimizer, and returns it.
-
-    `frozen_weights` is your word that nothing writes to a weight through `.data`. A copy of the
-    model is plain torch again.
+    `model` may also be whatever holds models, such as a pipeline, a list or a dict. A copy of a
+    model is plain torch again. `frozen_weights` assumes that the weights never change, which
+    enables prepacking and uses more memory.
     """
     from cpudoctor.inside.boosts.booster import booster
+    from cpudoctor.inside.boosts.table import chosen
 
     torch = import_torch()
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    booster(torch, chosen(True, frozen_weights)).adopt(model)
+    models = _models_in(model, torch)
+    if not models:
+        raise TypeError(
+            f"model must be or hold a torch.nn.Module, and {type(model).__name__} does not"
+        )
+    booster(torch).turn_on(chosen(True, frozen_weights), frozen_weights, models)
     return model
+
+
+def _models_in(holder: object, torch: Any) -> list[Any]:
+    models, seen, queue = [], {id(holder)}, deque([(holder, 0)])
+    while queue:
+        value, depth = queue.popleft()
+        if isinstance(value, torch.nn.Module):
+            models.append(value)
+        elif depth < _DEEPEST:
+            for part in _parts(value):
+                if id(part) not in seen and not isinstance(part, str | int | float):
+                    if len(seen) >= _MOST_OBJECTS:
+                        break
+                    seen.add(id(part))
+                    queue.append((part, depth + 1))
+    return models
+
+
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, tuple | set | frozenset):
+        return value
+    return [part for part, _ in contents(value)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cpudoctor.api.base import import_torch, this_machine
+from cpudoctor.inside.tap.torch_compat import private
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +27,7 @@ def _native_bfloat16() -> bool:
         names = ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16")
         has = any(map(seen.get, names)) if seen else this_machine().isa.get("bf16")
         # Alone this is not enough: it is also true where oneDNN emulates the type on AVX-512.
-        return bool(has and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return bool(has and private.onednn_has_bf16())
     except Exception:
         return False
 

@@ -17,6 +17,8 @@ from cpudoctor.checks import (  # noqa: F401  # isort: skip
     system,
     hook,
     run,
+    boosts,
+    live,
     ranks,
 )
 from cpudoctor.checks.base import CATALOGUE, CHECKS, Case

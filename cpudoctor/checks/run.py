@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from cpudoctor.checks.base import Case, Kind, check, lines
 from cpudoctor.core.plan.allocator import GLIBC_VARIABLES
-from cpudoctor.core.plan.boosts import BOOSTS
 from cpudoctor.core.variables.vendors import native_library
 from cpudoctor.core.words import count, size
 from cpudoctor.model.report import Finding
@@ -17,6 +16,13 @@ WATCHED = Kind(
     "It gets in through PYTHONPATH, which `python -I`, `-E` and `-S`, a container, or a script "
     "that sets PYTHONPATH afresh all shut out. The plan's variables apply all the same.",
     "Start Python without those flags, and add to PYTHONPATH instead of replacing it.",
+)
+SWITCHED_OFF = Kind(
+    "run.switched-off",
+    "A boost or another part of cpudoctor could not be set up inside the program.",
+    "The program runs as usual without it. Most often this release of torch lacks a private "
+    "function or an operator that the part needs.",
+    "Upgrade cpudoctor or torch, whichever is older.",
 )
 KILLED = Kind(
     "run.killed",
@@ -49,12 +55,6 @@ CHURN = Kind(
     "The allocator returns freed tensors to the kernel, which must map and clear them again for "
     "the next step.",
     "Run under the plan, or with `--allocator tcmalloc`.",
-)
-BOOST = Kind(
-    "run.boost",
-    "A boost changed how the program ran, or none of those that were on found anything to change.",
-    "Boosts act only under `run --boost`, a plan that names them, or `cpudoctor.boost(model)`.",
-    "Nothing is wrong. The finding shows how to make the same change in the program itself.",
 )
 
 # Starting up faults each page about once, and converting a model twice or so.
@@ -106,6 +106,16 @@ def watched(case: Case) -> Iterator[Finding]:
             "nothing inside the command could be watched",
             "it started no Python 3.8 or later, or one that does not see PYTHONPATH",
         )
+
+
+@check(SWITCHED_OFF)
+def switched_off(case: Case) -> Iterator[Finding]:
+    parts: dict[str, list[str]] = {}
+    for seen in case.snapshot.run.observations if case.snapshot.run else ():
+        if seen.kind == "switched-off":
+            parts.setdefault(seen.figures["reason"], []).append(seen.figures["part"])
+    for reason, names in parts.items():
+        yield SWITCHED_OFF("info", f"switched off: {', '.join(names)}", reason)
 
 
 @check(KILLED)
@@ -193,14 +203,3 @@ def churn(case: Case) -> Iterator[Finding]:
             if run.as_is and not tuned
             else "start it with: cpudoctor run --allocator tcmalloc",
         )
-
-
-@check(BOOST)
-def boosts(case: Case) -> Iterator[Finding]:
-    run = case.snapshot.run
-    for name in run.boosts_that_acted if run else ():
-        if name in BOOSTS:
-            effect, by_hand = BOOSTS[name]
-            yield BOOST("info", f"{name}: {effect}", f"by hand: {by_hand}")
-    if run and run.boosts and not run.boosts_that_acted:
-        yield BOOST("info", "no boost found anything to change")

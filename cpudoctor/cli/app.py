@@ -195,10 +195,9 @@ def run(
     plan: PlanFile = None,
 ) -> None:
     """Run a command under the plan, and report what went wrong inside it."""
-    from cpudoctor.core.plan.boosts import chosen
     from cpudoctor.run import command
 
-    command.run(words or [], options, plan, chosen(boost, frozen), as_is, report)
+    command.run(words or [], options, plan, _boosts(boost, frozen), as_is, report)
 
 
 @app.command(context_settings=_PASSING_ON)
@@ -222,10 +221,9 @@ def profile(
 
     It runs as it is, unless you give --boost, --plan or one of the plan's options.
     """
-    from cpudoctor.core.plan.boosts import chosen
     from cpudoctor.profiling import command
 
-    boosts, output = chosen(boost, frozen), command.Output(report or [], as_json)
+    boosts, output = _boosts(boost, frozen), command.Output(report or [], as_json)
     raise typer.Exit(command.run(words or [], options, plan, boosts, steps, fresh, output))
 
 
@@ -251,11 +249,10 @@ def tune(
 
     Without a command, it tunes a built-in workload. The plan options that you give stay fixed.
     """
-    from cpudoctor.core.plan.boosts import chosen
     from cpudoctor.tune import command
 
     request = command.Request(budget, metric, higher, bf16, output, as_json)
-    raise typer.Exit(command.run(words or [], options, plan, chosen(True, frozen), request))
+    raise typer.Exit(command.run(words or [], options, plan, _boosts(True, frozen), request))
 
 
 @app.command()
@@ -282,6 +279,14 @@ def roofline(
 
     given = command.given_ceilings(peak_tflops, bandwidth_tbps, bandwidth_gbps)
     command.run(given, (m, n, k), dtype, fresh, python, as_json, plot)
+
+
+def _boosts(boost: bool, frozen: bool) -> tuple[str, ...]:
+    if not (boost or frozen):
+        return ()  # without loading them, on the way to every launch
+    from cpudoctor.inside.boosts.table import chosen
+
+    return chosen(boost, frozen)
 
 
 def main() -> NoReturn:

@@ -91,9 +91,8 @@ def hook_source(options: Options, saved: Plan | None, planner: str | None = None
 
 def planner_source(saved: Plan | None, indent: str = "") -> str:
     """Statements that fill the dict `sources`. A package's source is empty."""
-    modules = _modules(hook.__name__, {})
-    if saved and saved.boosts:
-        _modules(booster.__name__, modules)
+    # The hook imports the boosts only if its plan has any.
+    modules = _modules(hook.__name__, {}, None if saved and saved.boosts else booster.__name__)
     packages = {
         "_" + name.rsplit(".", depth)[0]: ""
         for name in modules
@@ -103,14 +102,14 @@ def planner_source(saved: Plan | None, indent: str = "") -> str:
     return "\n".join([f"{indent}sources = {packages!r}\n", *entries, ""])
 
 
-def _modules(name: str, found: dict[str, str]) -> dict[str, str]:
+def _modules(name: str, found: dict[str, str], without: str | None) -> dict[str, str]:
     """The source of a module and of all that it imports from the package."""
     file = _PACKAGE.joinpath(*name.split(".")[1:]).with_suffix(".py")
-    if name not in found and file.is_file():
+    if name not in (*found, without) and file.is_file():
         found[name] = file.read_text("ascii")
         for node in ast.walk(ast.parse(found[name])):
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
                 for target in (base, *(f"{base}.{alias.name}" for alias in node.names)):
-                    _modules(target, found)
+                    _modules(target, found, without)
     return found

@@ -65,13 +65,25 @@ def users_line() -> str | None:
     """The innermost line of the user's own code. Quicker than `caller`."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        file = frame.f_code.co_filename
-        installed = "site-packages" in file or "dist-packages" in file
-        theirs = not installed and not file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_"))
-        if theirs and _module(frame).partition(".")[0] not in (*_OUR_PACKAGES, "torch"):
+        if is_users(frame):
             return _line(frame)
         frame = frame.f_back
     return None
+
+
+def called_by_user() -> bool:
+    """Whether the call that led here came straight from the user's code, and not a library's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _module(frame).partition(".")[0] in _OUR_PACKAGES:
+        frame = frame.f_back
+    return frame is not None and is_users(frame)
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    installed = "site-packages" in file or "dist-packages" in file
+    theirs = not installed and not file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_"))
+    return theirs and _module(frame).partition(".")[0] not in (*_OUR_PACKAGES, "torch")
 
 
 def _module(frame: FrameType) -> str:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
-import sys
 from time import perf_counter
 from typing import Any, Callable
 
+from ..core.machine.usage import Usage, read_usage
+from .boosts.allowance import allowance
+from .boosts.outcomes import outcomes
 from .contention import Contention
 from .outbox import Outbox
 from .tap import steps
-from .tap.calls import intercept
+from .tap.calls import tap
+from .tap.torch_compat import private
 
 # After the first model call, which may be a prompt and unlike the rest.
 _MORE_WARM_UP = {steps.FORWARD: 2, steps.OPTIMIZER: 0}
@@ -26,7 +28,7 @@ class Stopwatch(steps.Listener):
         self._seconds: list[float] = []
         self._samples: dict[str, list[list[float]]] = {"loss": [], "output": []}
         self._warm_up, self._faults = 0, 0
-        self._began, self._contention = perf_counter(), Contention()
+        self._began, self._contention = _clock(), Contention()
 
     def begin(self, kind: str) -> None:
         self._seconds, self._warm_up = [], _MORE_WARM_UP[kind]
@@ -41,18 +43,18 @@ class Stopwatch(steps.Listener):
             return
         request, seconds = self._request, self._seconds
         if len(seconds) < request["most_steps"]:
-            seconds.append(perf_counter() - self._began)
+            seconds.append(_clock() - self._began)
         long_enough = len(seconds) >= _FEWEST_STEPS and sum(seconds) >= request["seconds"]
         if request["stop"] and (len(seconds) >= request["most_steps"] or long_enough):
             self.report(stopped=True)
             self._outbox.stop()
-        self._began = perf_counter()
+        self._began = _clock()
 
     def _start(self) -> None:
         if self._request["together"]:
             self._outbox.wait_for_the_others()
-        self._faults, self._contention = _usage()[0], Contention()
-        self._began = perf_counter()
+        self._faults, self._contention = _usage().minor_faults, Contention()
+        self._began = _clock()
 
     def model(self, call: Callable[[], Any], module: Any) -> Any:
         result = call()
@@ -81,7 +83,7 @@ class Stopwatch(steps.Listener):
         return [tensor for item in items for tensor in self._tensors(item)]
 
     def report(self, stopped: bool = False) -> None:
-        faults, peak = _usage()
+        usage = _usage()
         waited, stolen = self._contention.shares()
         self._outbox.write(
             {
@@ -89,33 +91,35 @@ class Stopwatch(steps.Listener):
                 "seconds": self._seconds,
                 "stopped": stopped,
                 "samples": self._samples,
-                "page_faults": (faults - self._faults) // max(1, len(self._seconds)),
-                "peak_memory": peak,
+                "page_faults": (usage.minor_faults - self._faults) // max(1, len(self._seconds)),
+                "peak_memory": usage.peak_memory,
                 "waited": waited,
                 "stolen": stolen,
-                "boosts": sorted(getattr(sys, "_cpudoctor_boosts", {}).get("acted", ())),
+                "boosts": sorted(outcomes().acted),
+                "racing_seconds": allowance().spent,
             }
         )
 
 
-def _usage() -> tuple[int, int]:
-    """Page faults, and peak memory."""
-    if sys.platform == "win32":
-        return 0, 0
-    import resource
+def _clock() -> float:
+    """Stands still while a boost races kernels or copies weights."""
+    return perf_counter() - allowance().spent
 
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_minflt, usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
+
+def _usage() -> Usage:
+    return read_usage() or Usage(0, 0, 0, 0, 0)
 
 
 def start(torch: Any, request: dict[str, Any]) -> None:
+    # A few steps stand for a long run, in which the races are long over.
+    allowance().at_once = request["stop"]
     stopwatch = Stopwatch(torch, request)
     found = steps.Steps(torch, stopwatch)
-    intercept(torch, torch.Tensor, "backward", stopwatch.backward)
+    tap(torch).intercept(torch.Tensor, "backward", stopwatch.backward)
     atexit.register(stopwatch.report)
 
     def in_data_worker(work: Any, *arguments: Any, **keywords: Any) -> Any:
         found.close()
         return work(*arguments, **keywords)
 
-    intercept(torch, torch.utils.data._utils.worker, "_worker_loop", in_data_worker)
+    tap(torch).intercept(**private.worker_loop, around=in_data_worker)

@@ -12,6 +12,7 @@ _Decoder = Callable[[Any, str], Any]
 
 # Every number in a document is a count, a size or a rate.
 _LARGEST = 1 << 64
+_DEEPEST = 8
 _NAMES = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -29,6 +30,8 @@ def decode(kind: type[T], value: object, where: str = "") -> T:
 @functools.cache
 def _decoder(kind: Any) -> _Decoder:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return _checked(_is_data, "plain data with finite numbers")
     if origin in (typing.Union, types.UnionType):
         inner = _decoder(arguments[0])
         return lambda value, where: None if value is None else inner(value, where)
@@ -59,6 +62,14 @@ def _decoder(kind: Any) -> _Decoder:
         )
         return lambda value, where: kind(number(value, where))
     return _checked(lambda value: type(value) is kind, _NAMES[kind])
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    """Whether it can be written as JSON again."""
+    if type(value) in (list, dict):
+        items = value.values() if type(value) is dict else value
+        return depth < _DEEPEST and all(_is_data(item, depth + 1) for item in items)
+    return type(value) not in (int, float) or abs(value) <= _LARGEST
 
 
 def _checked(test: Callable[[Any], bool], expected: str) -> _Decoder:

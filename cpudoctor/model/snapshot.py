@@ -2,7 +2,7 @@
 from an earlier release still opens."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from cpudoctor.core.machine.detect import Ram
 from cpudoctor.core.machine.topology import Machine
@@ -221,6 +221,15 @@ class Churn:
 
 
 @dataclass(frozen=True)
+class Observation:
+    """Something that was seen inside a running program. Its kind tells what the figures are."""
+
+    kind: str = ""
+    place: Place | None = None
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Run:
     """What `run` saw. Its snapshot's `memory` holds the worst moments of the run."""
 
@@ -250,6 +259,8 @@ class Run:
     # The boosts that were turned on, and those that found something to change.
     boosts: tuple[str, ...] = ()
     boosts_that_acted: tuple[str, ...] = ()
+    # Those that have no field above.
+    observations: tuple[Observation, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,8 @@ def _any_of(texts: set[str]) -> str:
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
-    if isinstance(value, tuple):
-        return tuple(_map_text(item, change) for item in value)
+    if isinstance(value, tuple | list):
+        return type(value)(_map_text(item, change) for item in value)
     if isinstance(value, dict):
         return {change(key): _map_text(item, change) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

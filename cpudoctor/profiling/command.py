@@ -9,7 +9,8 @@ from cpudoctor import console
 from cpudoctor.core.plan.planner import Options
 from cpudoctor.errors import BadInput, Failure
 from cpudoctor.files import write_atomically
-from cpudoctor.launch import environment, prepare
+from cpudoctor.launch import environment
+from cpudoctor.launch.command import cannot_run, prepare
 from cpudoctor.launch.inbox import Inbox, open_inbox
 from cpudoctor.launch.process import leave_signals_to_main_thread, run_command
 from cpudoctor.model.documents import dumps
@@ -43,7 +44,7 @@ def run(
         files.writer(report)
         console.require_writable(report)
     as_is = not (plan or boosts or options != Options())
-    env, settings, _ = prepare.prepare(options, plan, boosts, as_is)
+    env, settings, _ = prepare(options, plan, boosts, as_is)
     with open_inbox() as inbox:
         task = {"task": "profile", "folder": inbox.folder, "steps": steps}
         env = environment.with_agent(env, settings, task=task)
@@ -86,7 +87,7 @@ def _record(command: list[str], env: dict[str, str], inbox: Inbox, quiet: bool) 
     try:
         status = run_command(command, env, on_start, stdout=2 if quiet else None)
     except OSError as error:
-        raise BadInput(prepare.cannot_run(command, error)) from error
+        raise BadInput(cannot_run(command, error)) from error
     finally:
         ended.set()
         signal.signal(signal.SIGINT, interrupt)
@@ -98,6 +99,7 @@ def _busiest(results: list[dict[str, Any]], ending: str | None) -> Recording:
         seconds = sum(use.seconds for operator in recording.operators for use in operator.uses)
         return recording.program.step_kind is not None, seconds
 
+    failures = [result["failure"] for result in results if "failure" in result]
     busy = [recording for recording in map(read_recording, results) if recording.operators]
     if not busy:
         reason = (
@@ -105,6 +107,7 @@ def _busiest(results: list[dict[str, Any]], ending: str | None) -> Recording:
             if results
             else "the command did not import torch, or its Python does not see PYTHONPATH"
         )
+        reason = failures[0] if failures else reason
         raise Failure(f"nothing to profile: {reason}" + (f"; {ending}" if ending else ""))
     if (stepping := sum(work(recording)[0] for recording in busy)) > 1:
         console.note(f"{stepping} processes ran a model; this is the busiest")

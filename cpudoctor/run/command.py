@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NoReturn
 from cpudoctor import console
 from cpudoctor.core.plan.planner import Options, Plan
 from cpudoctor.errors import BadInput
-from cpudoctor.launch import environment, prepare
+from cpudoctor.launch import environment
+from cpudoctor.launch.command import cannot_run, prepare
 from cpudoctor.launch.process import exit_like, leave_signals_to_main_thread, run_command
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def run(
     if as_is and (plan or boosts or options != Options()):
         raise BadInput("--as-is applies no plan, so it takes no plan options")
     console.require_writable(report)
-    env, settings, saved = prepare.prepare(options, plan, boosts, as_is)
+    env, settings, saved = prepare(options, plan, boosts, as_is)
     events = _events_file()
     job = _Job(env, events, options, saved)
     try:
@@ -50,7 +51,7 @@ def run(
         except Exception as error:  # the command's status is worth more than our report
             console.note(f"error: {error}")
     except OSError as error:
-        console.note(f"error: {prepare.cannot_run(command, error)}")
+        console.note(f"error: {cannot_run(command, error)}")
         status = 127 if isinstance(error, FileNotFoundError) else 126
     finally:
         with contextlib.suppress(OSError):

@@ -1,15 +1,16 @@
-"""Folds the watchers' events into facts, in memory that does not grow with the job."""
+"""Folds the observations into facts, in memory that does not grow with the job."""
 
 import json
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cpudoctor.model.decode import decode
 from cpudoctor.model.snapshot import (
     Assignment,
     Churn,
     HalfUse,
+    Observation,
     Place,
     Process,
     Run,
@@ -36,6 +37,7 @@ class Events:
         self._forks: dict[str, Place] = {}
         self._safe_forks: dict[str, None] = {}
         self._boosts: dict[str, None] = {}
+        self._others: dict[str, dict[object, Observation]] = {}
         self._churn: Churn | None = None
         self._watched = self._workers = False
 
@@ -61,42 +63,50 @@ class Events:
     def _take(self, line: bytes) -> None:
         try:
             event = json.loads(line)
-            self._fold(event, event.get("pid", 0))
+            self._fold(decode(Observation, event), event["pid"])
         except (ValueError, AttributeError, KeyError):
             pass  # Windows does not append atomically
 
-    def _fold(self, event: dict[str, Any], pid: int) -> None:
+    def _fold(self, seen: Observation, pid: int) -> None:
+        """Some kinds have a field of their own in a report. Any other is kept as it came."""
         self._watched = True
-        self._workers = self._workers or "workers" in event
-        if "process" in event:
-            process = decode(Process, event["process"])
+        kind, figures = seen.kind, {**seen.figures, "place": seen.place and vars(seen.place)}
+        if kind == "process":
+            process = decode(Process, figures)
             if pid not in self.living:
                 self._credit_late_settings(process, pid)
             self.living[pid] = process
-        elif "late" in event:
-            late = decode(Assignment, event["late"])
-            _keep(self._late, (late.name, late.place.at), (late, event["value"], pid))
-        elif "half" in event:
-            _keep(self._halves, decode(HalfUse, event["half"]), None)
-        elif "change" in event:
-            _keep(self._changes, decode(ThreadChange, event["change"]), pid)
-        elif "reclaimed" in event:
+        elif kind == "late":
+            late = decode(Assignment, figures)
+            _keep(self._late, (late.name, late.place.at), (late, figures["value"], pid))
+        elif kind == "half":
+            _keep(self._halves, decode(HalfUse, figures), None)
+        elif kind == "change":
+            _keep(self._changes, decode(ThreadChange, figures), pid)
+        elif kind == "reclaimed":
             # The script has set its own count since.
             self._changes = {change: by for change, by in self._changes.items() if by != pid}
-        elif "fork" in event:
-            _keep(self._forks, event["fork"]["at"], decode(Place, event["fork"]))
-        elif "safe_fork" in event:
-            _keep(self._safe_forks, event["safe_fork"], None)
-        elif "boost" in event:
-            _keep(self._boosts, decode(str, event["boost"]), None)
-        elif "churn" in event:
-            churn = decode(Churn, event["churn"])
+        elif kind == "fork" and seen.place:
+            _keep(self._forks, seen.place.at, seen.place)
+        elif kind == "safe-fork" and seen.place:
+            _keep(self._safe_forks, seen.place.at, None)
+        elif kind == "workers":
+            self._workers = True
+        elif kind == "boost":
+            _keep(self._boosts, decode(str, figures["name"]), None)
+        elif kind == "churn":
+            churn = decode(Churn, figures)
             if self._churn is None or churn.page_faults > self._churn.page_faults:
                 self._churn = churn
-        elif "started" in event:
+        elif kind == "started":
             # If it is one that we know, it has started itself again, and all it set is in time.
             self._late = {key: row for key, row in self._late.items() if row[2] != pid}
             self.living.pop(pid, None)
+        elif kind in self._others or len(self._others) < _KEPT:
+            # A later observation at the same place has the newer figures.
+            others, key = self._others.setdefault(kind, {}), seen.place or repr(seen.figures)
+            if key in others or len(others) < _KEPT:
+                others[key] = seen
 
     def _credit_late_settings(self, process: Process, pid: int) -> None:
         """A setting that reached another process in time was probably meant for it."""
@@ -119,6 +129,7 @@ class Events:
             data_loader_workers=self._workers,
             churn=self._churn,
             boosts_that_acted=tuple(self._boosts),
+            observations=tuple(seen for kind in self._others.values() for seen in kind.values()),
         )
 
 

@@ -1,8 +1,6 @@
 """Watches a running command from outside, warns while there is time, and sums up at the end."""
 
-import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from dataclasses import replace
 from cpudoctor.checks import diagnose, memory_alarms
 from cpudoctor.core.machine import cgroup
 from cpudoctor.core.machine.host import Host
+from cpudoctor.core.machine.usage import read_usage
 from cpudoctor.model.report import Finding
 from cpudoctor.model.snapshot import Run, Snapshot
 from cpudoctor.probes.collect import examine
@@ -94,16 +93,13 @@ def _signal_name(number: int) -> str:
 
 def _with_usage(run: Run) -> Run:
     """The kernel's totals for all the descendants that were waited for."""
-    if sys.platform == "win32":
+    usage = read_usage(children=True)
+    if usage is None:
         return run
-    import resource
-
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    largest = usage.ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
     return replace(
         run,
-        cpu_seconds=usage.ru_utime + usage.ru_stime,
-        peak_memory=max(largest, run.peak_memory or 0),
-        page_faults=usage.ru_minflt + usage.ru_majflt,
-        major_page_faults=usage.ru_majflt,
+        cpu_seconds=usage.cpu_seconds,
+        peak_memory=max(usage.peak_memory, run.peak_memory or 0),
+        page_faults=usage.minor_faults + usage.major_faults,
+        major_page_faults=usage.major_faults,
     )

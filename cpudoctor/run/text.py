@@ -32,7 +32,9 @@ def render(run: Run, findings: list[Finding], colour: bool) -> str:
     """Leaves what is merely worth knowing about the machine to `check`."""
 
     def matters(finding: Finding) -> bool:
-        about_the_run = finding.topic in ("run", "script", "threads") and finding.status != "ok"
+        about_the_run = (
+            finding.topic in ("run", "habit", "script", "threads") and finding.status != "ok"
+        )
         return about_the_run or finding.status in ("fail", "warn")
 
     shown = tuple(filter(matters, findings))

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cpudoctor.core.machine.cpulist import format_list
-from cpudoctor.core.plan import allocator, boosts
+from cpudoctor.core.plan import allocator
 from cpudoctor.core.plan.planner import Options, Plan, make_plan
 from cpudoctor.core.variables import threads
 from cpudoctor.core.variables.table import RECORD, preload_variable
 from cpudoctor.core.words import count
+from cpudoctor.inside.boosts.bf16 import Bf16
+from cpudoctor.inside.boosts.compiled import Compile
+from cpudoctor.inside.boosts.table import implies_frozen
 from cpudoctor.model.snapshot import Snapshot
 from cpudoctor.tune.trial import Setup, Trial
 
@@ -77,10 +80,10 @@ class Space:
 
     def _boosts(self, start: Trial) -> Iterator[Change]:
         if self.lower_precision and self.snapshot.machine.isa.get("bf16"):
-            yield with_boost(boosts.BF16)
+            yield with_boost(Bf16.name)
         yield from map(_without_boost, start.boosts_that_acted or ())
         if self.can_compile:
-            yield with_boost(boosts.COMPILE, _COMPILING_SECONDS)
+            yield with_boost(Compile.name, _COMPILING_SECONDS)
 
     def _threads(self, short: bool) -> Iterator[Change]:
         machine, processes = self.snapshot.machine, self.snapshot.setting().processes
@@ -164,4 +167,5 @@ class Space:
             variable = preload_variable(snapshot.machine.system)
             others = env.get(variable, snapshot.env.get(variable))
             env[variable] = ":".join(filter(None, (setup.openmp, others)))
-        return Plan(plan.threads, env, setup.boosts, cpus=setup.cpus)
+        frozen = plan.frozen_weights or implies_frozen(self.start.boosts)
+        return Plan(plan.threads, env, setup.boosts, cpus=setup.cpus, frozen_weights=frozen)

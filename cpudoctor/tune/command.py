@@ -16,7 +16,8 @@ from cpudoctor.core.plan.planner import Options, PlanError, tuned_on
 from cpudoctor.core.words import duration
 from cpudoctor.errors import BadInput, Failure
 from cpudoctor.files import write_atomically
-from cpudoctor.launch import plans, prepare
+from cpudoctor.launch import plans
+from cpudoctor.launch.command import cannot_run
 from cpudoctor.model.documents import dumps
 from cpudoctor.probes.collect import survey
 from cpudoctor.probes.shell import users_shell
@@ -60,7 +61,7 @@ def run(
         except KeyboardInterrupt:
             interrupted = True
         except OSError as error:
-            raise BadInput(prepare.cannot_run(command, error)) from error
+            raise BadInput(cannot_run(command, error)) from error
         except Failure as error:
             if not search.trials:
                 raise
@@ -90,7 +91,7 @@ def _validate(command: list[str], options: Options, request: Request) -> Metric 
     if (options.processes or 1) > _MOST_COPIES:
         raise BadInput(f"--processes: tune runs at most {_MOST_COPIES} copies")
     if command and not shutil.which(command[0]):
-        raise BadInput(prepare.cannot_run(command, OSError(0, "no such program")))
+        raise BadInput(cannot_run(command, OSError(0, "no such program")))
     if request.metric is None:
         if request.higher_is_better:
             raise BadInput("--higher-is-better needs --metric")

@@ -127,7 +127,7 @@ class Runner:
         if self._metric:
             return self._metric.cost(ending.output)
         if self.measures == "whole":
-            return ending.seconds
+            return float(ending.seconds - results.get("racing_seconds", 0))
         if len(seconds) < _FEWEST_STEPS:
             return None
         # Means take in what recurs, such as loading a batch; their median leaves out what does not.

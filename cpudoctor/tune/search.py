@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cpudoctor.core.plan.boosts import BF16
 from cpudoctor.errors import Failure
+from cpudoctor.inside.boosts.bf16 import Bf16
 from cpudoctor.tune import evidence
 from cpudoctor.tune.candidates import Change, with_boost
 from cpudoctor.tune.trial import STOCK, Setup, Trial, changed_result
@@ -202,7 +202,7 @@ class Search:
     def _checked(self, trial: Trial) -> Trial:
         if trial.failure or trial.setup.stock:
             return trial
-        tolerance = _HALF_TOLERANCE if BF16 in trial.setup.boosts else _TOLERANCE
+        tolerance = _HALF_TOLERANCE if Bf16.name in trial.setup.boosts else _TOLERANCE
         if changed := changed_result(self.runs(STOCK), trial, tolerance):
             self.trials = [other for other in self.trials if other is not trial]
             return replace(trial, failure=f"changed the result ({changed})")

@@ -41,6 +41,8 @@ class Plan:
     # From `tune`: the CPUs to keep to, and the cpu, budget and torch that it measured.
     cpus: tuple[int, ...] = ()
     tuned_on: dict[str, str] = field(default_factory=dict)
+    # The user's promise that the weights never change, without which no boost copies one.
+    frozen_weights: bool = False
 
     @property
     def count(self) -> int | None:

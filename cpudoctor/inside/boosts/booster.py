@@ -1,99 +1,146 @@
-"""Turns boosts on. Modules are never altered, so their copies and checkpoints are plain torch:
-the boosts step in where a module is called."""
+"""Turns boosts on. Modules and weights are never altered, so their copies and checkpoints are
+plain torch: the boosts step in where a module is called."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
-from ...core.plan import boosts
-from ..tap.calls import intercept
-from . import bf16, compiled
-from .base import Context, Handler, shared_state
-from .kernels import fused_optimizer
-from .kernels.channels_last import ChannelsLast
-from .kernels.fused_gelu import Gelu
-from .kernels.onednn_linear import Linear
-from .kernels.tied_embedding import TiedEmbedding
-from .weights import aligned as aligned_weights
-
-
-class Booster:
-    """One for each set of boosts."""
-
-    def __init__(self, torch: Any, names: frozenset[str]) -> None:
-        self._context = context = Context(torch)
-        context.names.update(names)
-        self.everywhere = False
-        self._handlers: dict[int, Handler | None] = {}
-        self._weights: set[int] = set()
-        self._layers: list[Any] = []
-        if names & {boosts.CHANNELS_LAST, boosts.FOLD, boosts.PREPACKED}:
-            self._layers.append(ChannelsLast(context))
-        if names & {boosts.LINEAR, boosts.PREPACKED}:
-            self._layers.append(Linear(context))
-        if boosts.GELU in names:
-            self._layers.append(Gelu(context))
-        self._tied = TiedEmbedding(context) if boosts.TIED in names else None
-        if boosts.FUSED in names:
-            fused_optimizer.install(context, lambda p: self.everywhere or id(p) in self._weights)
-        if names - {boosts.FUSED}:
-            intercept(torch, torch.nn.Module, "__call__", self._call)
-
-    def adopt(self, model: Any) -> None:
-        """Boosts this model, and the optimizers of its weights."""
-        for weight in model.parameters():
-            if id(weight) not in self._weights:
-                self._weights.add(id(weight))
-                weakref.finalize(weight, self._weights.discard, id(weight)).atexit = False
-        self._meet(model)
-
-    def _call(self, call: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        tracing = self._context.torch._C._get_tracing_state
-        if self.everywhere and id(module) not in self._handlers and not tracing():
-            self._meet(module)
-        handler = self._handlers.get(id(module))
-        # While tracing, even a size is a tensor.
-        if handler is None or tracing():
-            return call(module, *arguments, **keywords)
-        plain = functools.partial(call, module, *arguments, **keywords)
-        return handler(plain, module, arguments, keywords)
-
-    def _meet(self, model: Any) -> None:
-        context = self._context
-        self._remember(model)
-        with contextlib.suppress(Exception):
-            if boosts.ALIGNED in context.names:
-                aligned_weights.align(context, model)
-        with contextlib.suppress(Exception):
-            for module in model.modules():
-                self._remember(module)
-                handlers = (boost.handler_for(module) for boost in self._layers)
-                self._handlers[id(module)] = next(filter(None, handlers), None)
-            for key, training in (self._tied.handlers(model) if self._tied else {}).items():
-                self._handlers[key] = functools.partial(
-                    self._by_mode, training, self._handlers[key]
-                )
-            for name, boost in ((boosts.COMPILE, compiled), (boosts.BF16, bf16)):
-                if name in context.names and next(model.parameters(), None) is not None:
-                    self._handlers[id(model)] = boost.handler(context, self._handlers[id(model)])
-
-    def _by_mode(self, training: Handler, inference: Handler | None, plain: Any, *call: Any) -> Any:
-        handler = training if self._context.torch.is_grad_enabled() else inference
-        return handler(plain, *call) if handler else plain()
-
-    def _remember(self, module: Any) -> None:
-        if id(module) not in self._handlers:
-            self._handlers[id(module)] = None
-            weakref.finalize(module, self._handlers.pop, id(module), None).atexit = False
+from ..observation import switched_off
+from ..shared import setting_up, shared
+from ..tap.calls import CHANGE, ModuleListener, tap
+from ..tap.torch_compat import private
+from .allowance import Allowance, allowance
+from .base import FROZEN, Boost, Handler, Site
+from .context import Context
+from .outcomes import CAPTURING, NOT_FROZEN, Outcomes, outcomes
+from .table import BOOSTS, implies_frozen
 
 
-def booster(torch: Any, names: Iterable[str]) -> Booster:
-    """Names from a later release are passed over."""
-    known = frozenset(names).intersection(boosts.BOOSTS)
-    running: dict[frozenset[str], Booster] = shared_state().setdefault("boosters", {})
-    if known not in running:
-        running[known] = Booster(torch, known)
-    return running[known]
+class _Entry:
+    """A module's boosts, and its handlers from the inside out once they are known."""
+
+    __slots__ = ("as_layer", "as_model", "module", "names")
+
+    def __init__(self, module: weakref.ref[Any], names: frozenset[str]) -> None:
+        self.module, self.names = module, names
+        self.as_layer: list[Handler] | None = None
+        self.as_model: list[Handler] | None = None
+
+
+class Booster(ModuleListener):
+    def __init__(self, torch: Any, allowance: Allowance, outcomes: Outcomes) -> None:
+        self.context = Context(torch, allowance, outcomes, self._covers)
+        self._torch = torch
+        # None for one that is switched off.
+        self._boosts: dict[str, Boost | None] = {}
+        self._sites: dict[type[Site], Site] = {}
+        self._everywhere: frozenset[str] = frozenset()
+        # By id, as not every module has a hash.
+        self._entries: dict[int, _Entry] = {}
+
+    def turn_on(
+        self, names: Iterable[str], frozen: bool = False, models: Iterable[Any] | None = None
+    ) -> None:
+        """For these models and their optimizers, or else for all. Unknown names are passed over."""
+        wanted = [name for name in names if name in BOOSTS]
+        if not (frozen or implies_frozen(wanted)):
+            copying = [name for name in wanted if BOOSTS[name].kind == FROZEN]
+            self.context.outcomes.step_aside(copying, NOT_FROZEN)
+            wanted = [name for name in wanted if name not in copying]
+        with setting_up():
+            started = frozenset(filter(self._start, wanted))
+            if models is None:
+                self._everywhere |= started
+                entries = list(self._entries.values())
+            else:
+                entries = [self._entry(part) for model in models for part in model.modules()]
+            for entry in entries:
+                if not started <= entry.names:
+                    entry.names |= started
+                    entry.as_layer = entry.as_model = None
+            if started:
+                tap(self._torch).follow(self, CHANGE)
+
+    def model(self, call: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
+        entry = self._entries.get(id(module))
+        if entry is None and not self._everywhere:
+            return call()
+        self.context.allowance.model_called()
+        handlers = entry.as_model if entry else None
+        if handlers is None:
+            handlers = self._handlers(module, outermost=True)
+        for handler in handlers:
+            call = functools.partial(handler, call, module, arguments, keywords)
+        return call()
+
+    def layer(self, call: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
+        entry = self._entries.get(id(module))
+        handlers = entry.as_layer if entry else None
+        if handlers is None:
+            handlers = self._handlers(module, outermost=False) if entry or self._everywhere else []
+        for handler in handlers:
+            call = functools.partial(handler, call, module, arguments, keywords)
+        return call()
+
+    def _start(self, name: str) -> bool:
+        if name not in self._boosts:
+            kind = BOOSTS[name]
+            try:
+                private.require(*Context.needs, *kind.needs)
+                for site in kind.sites:
+                    private.require(*site.needs)
+                    self._sites[site] = self._sites.get(site) or site(self.context)
+                self._boosts[name] = kind(self.context)
+            except Exception as error:
+                self._boosts[name] = None
+                switched_off(name, error)
+        return self._boosts[name] is not None
+
+    def _entry(self, module: Any) -> _Entry:
+        key, entries = id(module), self._entries
+        if key not in entries:
+            reference = weakref.ref(module, lambda _: entries.pop(key, None))
+            entries.setdefault(key, _Entry(reference, self._everywhere))
+        return entries[key]
+
+    def _handlers(self, module: Any, outermost: bool) -> list[Handler]:
+        """Two threads may do this at once, and either one's handlers will do."""
+        # While a model is traced or exported, its weights are stand-ins.
+        if self.context.watched() is CAPTURING or isinstance(module, self._torch.jit.ScriptModule):
+            return []
+        entry = self._entry(module)
+        boosts = [b for name in BOOSTS if name in entry.names for b in [self._boosts[name]] if b]
+        handlers = entry.as_layer
+        if handlers is None:
+            found = [_ask(boost.name, boost.layer, module) for boost in boosts]
+            for kind, site in list(self._sites.items()):
+                users = [boost for boost in boosts if kind in boost.sites]
+                found += [_ask(users[0].name, site.handler, module, users)] if users else []
+            handlers = entry.as_layer = list(filter(None, reversed(found)))
+        if outermost:
+            found = [_ask(boost.name, boost.model, module) for boost in reversed(boosts)]
+            handlers = entry.as_model = [*handlers, *filter(None, found)]
+        return handlers
+
+    def _covers(self, name: str, weights: Any) -> bool:
+        """Looked up each time: a weak reference to a weight would break `swap_tensors`."""
+        if name in self._everywhere:
+            return True
+        wanted = set(map(id, weights))
+        modules = (entry.module() for entry in list(self._entries.values()) if name in entry.names)
+        owned = (private.own_weights(module).values() for module in modules if module is not None)
+        return any(id(weight) in wanted for own in owned for weight in own)
+
+
+def _ask(name: str, question: Callable[..., Handler | None], *arguments: Any) -> Handler | None:
+    try:
+        return question(*arguments)
+    except Exception as error:
+        switched_off(f"{name} for {type(arguments[0]).__name__}", error)
+        return None
+
+
+def booster(torch: Any) -> Booster:
+    return shared("booster", lambda: Booster(torch, allowance(), outcomes()))

@@ -1,63 +1,211 @@
-"""Finds out on this machine whether another kernel beats torch's own."""
+"""Finds out, in the program's own calls, whether another kernel beats torch's.
+
+A challenger first runs once beside torch's kernel, to have its result checked. Then it takes turns
+with the best kernel so far. Real calls find the caches as the program leaves them, and a turn
+costs only the difference between the two.
+"""
 
 from __future__ import annotations
 
-from time import perf_counter
-from typing import Any, Callable
+import threading
+from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
-# A challenger has to take less than this share of the time: a tie goes to torch.
-_MARGIN, _AUDIT_MARGIN, _AUDITS = 0.9, 0.97, 5
-_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 9, 0.03
+from . import accuracy
+from . import outcomes as why
+from .context import Context
+from .outcomes import Declined, Reason
 
-
-def winner(usual: Callable[[], Any], challengers: dict[str, Callable[[], Any]]) -> str | None:
-    """A challenger that fails, or gives another result, has lost."""
-    expected = usual()
-    tolerance = 1e-4 * float(expected.abs().max())
-    times: dict[str | None, list[float]] = {None: []}
-    for name, kernel in challengers.items():
-        try:
-            if float((kernel() - expected).abs().max()) <= tolerance:
-                times[name] = []
-        except Exception:
-            continue
-    began = perf_counter()
-    for round in range(1, _MOST_ROUNDS + 1):
-        if len(times) == 1:
-            return None
-        for entry, seconds in times.items():
-            start = perf_counter()
-            (challengers[entry] if entry else usual)()
-            seconds.append(perf_counter() - start)
-        late = perf_counter() - began > _SECONDS
-        # Noise only ever slows a kernel, so the best times are compared.
-        bar = min(times[None]) * (_MARGIN if round >= _FEWEST_ROUNDS else 1)
-        if late or round == _MOST_ROUNDS:
-            times = {entry: s for entry, s in times.items() if not entry or min(s) < bar}
-            if round >= _FEWEST_ROUNDS:
-                break
-    return min(times, key=lambda entry: min(times[entry]))
+# A challenger's time over the champion's. A tie goes to the champion.
+_WINS, _CLEARLY_WINS, _HOPELESS = 0.93, 0.85, 3.0
+_FEWEST_PAIRS, _MOST_PAIRS = 3, 7
+# The time caps. A first run also builds its kernel, so it gets these seconds and a multiple of
+# torch's time. A challenger that has cost the last figure is judged on what is known by then.
+_FIRST_RUN_SECONDS, _FIRST_RUN_TIMES, _MOST_SECONDS = 0.5, 10, 2.0
+_FAILED = object()
 
 
-class Audit:
-    """Times a challenger in the program's own calls, which it shares with torch's way for a
-    while. A race finds its weight in the cache, and a real call seldom does."""
+class Call(NamedTuple):
+    """One call, as torch and as each challenger would make it, without side effects."""
 
-    def __init__(self, name: str | None) -> None:
-        self.name = name
-        self._seconds: list[float] = []
+    usual: Callable[[], Any]
+    kernel: Callable[[str], Any]
+    source: Any
 
-    def run(self, usual: Callable[[], Any], challenger: Callable[[], Any]) -> Any:
-        seconds = self._seconds
-        if len(seconds) >= 2 * _AUDITS:
-            return challenger()
-        began = perf_counter()
-        result = usual() if len(seconds) % 2 else challenger()
-        seconds.append(perf_counter() - began)
-        if len(seconds) == 2 * _AUDITS:
-            ratios = sorted(
-                ours / max(theirs, 1e-9) for ours, theirs in zip(seconds[::2], seconds[1::2])
-            )
-            if ratios[_AUDITS // 2] > _AUDIT_MARGIN:
-                self.name = None
+
+class Race:
+    """For calls that are much alike. Their times are compared for each value of the input."""
+
+    def __init__(self, context: Context, challengers: Mapping[str, Iterable[str]]) -> None:
+        """Each challenger has the boosts that step aside if it loses. Those that cost memory
+        come last, so that they have to beat the others."""
+        self._context, self._allowance = context, context.allowance
+        self._boosts = {name: tuple(boosts) for name, boosts in challengers.items()}
+        self._waiting = list(challengers)
+        self._champion: str | None = None
+        # Whether the first of those waiting has had its result checked, and has cost how much.
+        self._checked, self._cost = False, 0.0
+        self._ratios: list[float] = []
+        self._latest: float | None = None
+        self._usual_seconds: float | None = None
+        self._in_debt = False
+        self.had_errors = False
+        self._lock = threading.Lock()
+
+    @property
+    def is_lost(self) -> bool:
+        return not self._waiting and self._champion is None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the next call is torch's anyway, so that the caller may use `watch`."""
+        return self._champion is None and not self._checked and not self._may_check()
+
+    def has_won(self, name: str) -> bool:
+        """Or has been well ahead twice, which is all that a short program leaves time for."""
+        return name == self._champion or (name == self._leader() and len(self._ratios) > 1)
+
+    def watch(self, usual: Callable[[], Any]) -> Any:
+        if not self._waiting:
+            return usual()
+        self._context.outcomes.step_aside(self._boosts[self._waiting[0]], why.NO_TIME)
+        result, self._usual_seconds = self._allowance.clock.time(None, usual)
         return result
+
+    def run(self, call: Call) -> Any:
+        # A call that overlaps another thread's is no fair trial.
+        if not self._waiting or not self._lock.acquire(blocking=False):
+            return self._lead(call)[0]
+        try:
+            if not self._allowance.at_once:
+                return self._turn(call)
+            self._allowance.charge(lambda: self._finish(call))
+            return self._lead(call)[0]
+        finally:
+            self._lock.release()
+
+    def _finish(self, call: Call) -> None:
+        for _ in range(len(self._waiting) * (2 * _MOST_PAIRS + 2)):
+            waiting = len(self._waiting)
+            if waiting:
+                self._turn(call)
+            if not self._checked and len(self._waiting) == waiting:
+                return
+
+    def _may_check(self) -> bool:
+        seconds = self._usual_seconds
+        affordable = seconds is not None and self._allowance.covers(seconds)
+        return bool(self._waiting) and (affordable or self._allowance.at_once)
+
+    def _turn(self, call: Call) -> Any:
+        if not self._checked:
+            return self._check(call) if self._may_check() else self._lead(call)[0]
+        # The check has paid for the first pair.
+        if self._latest is None or (self._ratios and not self._allowance.covers(0)):
+            result, self._latest = self._lead(call)
+            return result
+        challenger, latest, self._latest = self._waiting[0], self._latest, None
+        trailing = self._champion if self._leader() == challenger else challenger
+        result, seconds = self._attempt(trailing, call)
+        if seconds is not None:
+            self._pay(max(0, seconds - latest) * call.source.numel())
+            ours, theirs = (seconds, latest) if trailing == challenger else (latest, seconds)
+            self._ratios.append(ours / max(theirs, 1e-18))
+            self._judge(challenger)
+        return result
+
+    def _check(self, call: Call) -> Any:
+        torch, allowance, challenger = self._context.torch, self._allowance, self._waiting[0]
+        expected, usual = allowance.clock.time(None, call.usual)
+        self._usual_seconds, before = usual, allowance.spent
+
+        def check() -> None:
+            if not all(accuracy.is_evidence(torch, x) for x in (call.source, expected)):
+                self._context.outcomes.step_aside(self._boosts[challenger], why.NO_EVIDENCE)
+                return
+            try:
+                result, seconds = allowance.clock.time(challenger, lambda: call.kernel(challenger))
+                right = accuracy.agree(torch, result, expected)
+            except Exception as error:
+                self._drop(challenger, (isinstance(error, Declined) and error.reason) or why.WRONG)
+                return
+            if not right:
+                self._drop(challenger, why.WRONG)
+            elif seconds > _FIRST_RUN_SECONDS + _FIRST_RUN_TIMES * usual:
+                self._drop(challenger, why.NO_GAIN)
+            else:
+                self._checked = True
+                self._latest = None if self._champion else usual / call.source.numel()
+
+        allowance.charge(check)
+        self._cost = allowance.spent - before
+        return expected
+
+    def _leader(self) -> str | None:
+        """A challenger that is well ahead takes the calls between the trials."""
+        ratios, waiting = self._ratios[:], self._waiting[:1]
+        ahead = waiting and ratios and _median(ratios) < _CLEARLY_WINS
+        return waiting[0] if ahead else self._champion
+
+    def _lead(self, call: Call) -> tuple[Any, float | None]:
+        name = self._leader()
+        # A kernel that keeps copying weights, or declining, is held to the allowance too.
+        if name is None or (self._in_debt and not self._allowance.covers(0)):
+            result, seconds = self._attempt(None, call)
+            return result, None if name else seconds
+        return self._attempt(name, call)
+
+    def _attempt(self, name: str | None, call: Call) -> tuple[Any, float | None]:
+        """The result, and the seconds for each value if the kernel did nothing but its work."""
+        allowance, result, reason = self._allowance, _FAILED, None
+        if name is None:
+            result, seconds = allowance.clock.time(None, call.usual)
+            return result, seconds / call.source.numel()
+        copies, began = self._context.store.made, allowance.clock.now()
+        try:
+            result, seconds = allowance.clock.time(name, lambda: call.kernel(name))
+        except Exception as error:
+            reason = error.reason if isinstance(error, Declined) else why.WRONG
+        self._in_debt = result is _FAILED or self._context.store.made != copies
+        if result is _FAILED:
+            allowance.spent += allowance.clock.now() - began
+            # If the arguments are at fault, this raises torch's own error.
+            result = call.usual()
+            if reason:
+                self._drop(name, reason)
+            return result, None
+        return result, None if self._in_debt else seconds / call.source.numel()
+
+    def _pay(self, seconds: float) -> None:
+        self._allowance.spent += seconds
+        self._cost += seconds
+
+    def _judge(self, challenger: str) -> None:
+        ratios = self._ratios
+        clear = len(ratios) >= _FEWEST_PAIRS and (max(ratios) < _CLEARLY_WINS or min(ratios) > 1)
+        capped = len(ratios) >= _MOST_PAIRS or self._cost > _MOST_SECONDS
+        if self._waiting[:1] != [challenger] or not (clear or capped or min(ratios) > _HOPELESS):
+            return
+        loser = self._champion if _median(ratios) < _WINS else challenger
+        if loser != challenger:
+            self._champion = challenger
+            self._next()
+        if loser:
+            self._drop(loser, why.NO_GAIN)
+
+    def _drop(self, name: str, reason: Reason) -> None:
+        if self._champion == name:
+            self._champion, self._ratios, self._latest = None, [], None
+        elif self._waiting[:1] == [name]:
+            self._next()
+        self.had_errors = self.had_errors or reason is why.WRONG
+        self._context.store.release((self, name))
+        self._context.outcomes.step_aside(self._boosts[name], reason)
+
+    def _next(self) -> None:
+        self._waiting = self._waiting[1:]
+        self._checked, self._ratios, self._latest = False, [], None
+
+
+def _median(values: list[float]) -> float:
+    """The higher one of two, which favours the champion."""
+    return sorted(values)[len(values) // 2]

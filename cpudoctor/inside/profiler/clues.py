@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any, Callable, Iterable
 
 from ..boosts.kernels.fused_optimizer import could_fuse
 from ..stack import users_line
-from ..tap.calls import intercept
+from ..tap.calls import tap
+from ..tap.torch_compat import private
 from . import weights
 
 _MOST_OF_A_KIND = 32
@@ -19,24 +19,24 @@ class Clues:
         self._torch = torch
         self.facts: dict[str, Any] = {"models": {}, "optimizers": {}, "weights": {}}
         self._loaders: dict[int, str | None] = {}
-        self._graphs_before = _graphs()
+        self._graphs_before = private.graphs_compiled()
 
     def watch(self) -> list[Callable[[], None]]:
         """The result undoes it."""
-        torch = self._torch
+        torch, intercept = self._torch, tap(self._torch).intercept
         return [
-            intercept(torch, torch.autocast, "__enter__", self._autocast),
-            intercept(torch, torch, "compile", self._compile),
-            intercept(torch, torch.utils.data.DataLoader, "__init__", self._loader_made),
+            intercept(torch.autocast, "__enter__", self._autocast),
+            intercept(torch, "compile", self._compile),
+            intercept(torch.utils.data.DataLoader, "__init__", self._loader_made),
         ]
 
     def results(self) -> dict[str, Any]:
-        return {**self.facts, "compiled": _graphs() > self._graphs_before}
+        return {**self.facts, "compiled": private.graphs_compiled() > self._graphs_before}
 
     def model(self, model: Any) -> None:
         _note(self.facts["models"], type(model).__name__, users_line())
         for module in model.modules():
-            if "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl"):
+            if private.is_compiled(module):
                 self._graphs_before = 0  # its graphs may be older than the profile
 
     def optimizer(self, optimizer: Any, is_stepping: bool) -> None:
@@ -50,9 +50,10 @@ class Clues:
                 known["fusable"] = could_fuse(self._torch, optimizer)
 
     def batches(self, iterator: Any) -> None:
-        if hasattr(iterator, "_dataset"):
-            made = self._loaders.get(id(iterator._dataset))
-            self.facts["data"] = {"at": made or users_line(), "workers": iterator._num_workers}
+        dataset, workers = private.loader_dataset(iterator), private.loader_workers(iterator)
+        if dataset is not None:
+            made = self._loaders.get(id(dataset))
+            self.facts["data"] = {"at": made or users_line(), "workers": workers or 0}
 
     def loading(self, operators: Iterable[dict[str, Any]]) -> None:
         """Finds the line that cast the model to half precision."""
@@ -68,13 +69,13 @@ class Clues:
                 self.facts["weights"][name] = found
 
     def _autocast(self, enter: Any, context: Any) -> Any:
-        on = getattr(context, "_enabled", False) and getattr(context, "device", "") == "cpu"
+        on = private.autocast_enabled(context) and getattr(context, "device", "") == "cpu"
         if on and "autocast_at" not in self.facts:
             self.facts["autocast_at"] = users_line()
         return enter(context)
 
     def _compile(self, make: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        mode = sys.modules["torch.utils._python_dispatch"].TorchDispatchMode
+        mode = private.dispatch_mode
         self.facts["compile_may_be_off"] = not hasattr(mode, "ignore_compile_internals")
         return make(*arguments, **keywords)
 
@@ -87,8 +88,3 @@ class Clues:
 def _note(notes: dict[Any, Any], key: Any, value: Any) -> None:
     if len(notes) < _MOST_OF_A_KIND:
         notes.setdefault(key, value)
-
-
-def _graphs() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))

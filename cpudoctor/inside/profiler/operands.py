@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..tap.torch_compat import private
+
 _CONSTANTS = (bool, int, str, type(None))
 
 
@@ -43,7 +45,7 @@ def describe(torch: Any, value: Any) -> Any:
     elif "kind" in facts:
         facts["shape"] = []
     else:
-        sizes = value._nested_tensor_size().tolist()
+        sizes = private.nested_sizes(value).tolist()
         facts["lengths"] = [size[0] for size in sizes]
         facts["shape"] = [sum(facts["lengths"]), *sizes[0][1:]]
     return facts
@@ -53,7 +55,7 @@ class Schema:
     """Read once for each operator, since that is slow."""
 
     def __init__(self, torch: Any, func: Any) -> None:
-        rows = func._schema.arguments
+        rows = private.schema(func).arguments
         self._torch, self._defaults = torch, {row.name: row.default_value for row in rows}
         self._written = [row.name for row in rows if row.alias_info and row.alias_info.is_write]
         self._pointwise = any(str(tag).endswith("pointwise") for tag in getattr(func, "tags", ()))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from bisect import bisect_right
 from time import perf_counter
 from typing import Any
 
 from ..stack import users_line
-from ..tap.calls import never_compile
+from ..tap.torch_compat import private
 from .operands import Schema, careful_key
 from .reuse import Reuse
 
@@ -35,10 +34,11 @@ class Cell:
 
 class Recorder:
     def __init__(self, torch: Any) -> None:
+        private.require("push_mode", "pop_mode", "has_kernel")
         self._torch = torch
         self._tensors = (torch.Tensor, torch.nn.Parameter)
-        self._node = getattr(torch._C, "_current_autograd_node", lambda: None)
-        self._composite_key = torch._C.DispatchKey.CompositeImplicitAutograd
+        self._node = private.get("current_node", lambda: None)
+        self._composite_key = private.composite_key
         self._operators: dict[int, tuple[int, str, Any]] = {}
         self._schemas: dict[int, Schema] = {}
         self._lines: dict[Any, str | None] = {}
@@ -59,18 +59,10 @@ class Recorder:
         self.cells, self._signatures, self.touched = {}, {}, []
 
     def _make_mode(self) -> Any:
-        base: Any = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
-        members: dict[str, Any] = {
-            "__torch_dispatch__": self._make_dispatch(),
-            "supports_higher_order_operators": True,
-            "only_observes": True,
-            # Or torch.compile would fall back to eager.
-            "ignore_compile_internals": classmethod(lambda _: True),
-            # That wrapper imports the compiler, and is slow.
-            "_should_skip_dynamo": classmethod(lambda _: False),
-        }
-        never_compile(self._torch, members["__torch_dispatch__"], nor_its_calls=True)
-        return type("Observer", (base,), members)()
+        dispatch = self._make_dispatch()
+        if private.get("never_compile"):
+            private.never_compile(dispatch, nor_its_calls=True)
+        return private.observing_mode("Observer", __torch_dispatch__=dispatch, only_observes=True)
 
     def _make_dispatch(self) -> Any:
         """One flat function. After a product has streamed its weight, no code is in the cache,
@@ -85,11 +77,11 @@ class Recorder:
                 return call(*args, **kwargs)
             if kind == _COMPOSITE and not types and self._are_dense(args):
                 # Under inference_mode these arrive whole. This runs the same C++, in our sight.
-                torch._C._push_on_torch_dispatch_stack(mode)
+                private.push_mode(mode)
                 try:
-                    return func._op_dk(self._composite_key, *args, **kwargs)
+                    return private.call_for_key(func)(self._composite_key, *args, **kwargs)
                 finally:
-                    torch._C._pop_torch_dispatch_stack(None)
+                    private.pop_mode()
             began = perf_counter()
             result = call(*args, **kwargs)
             ended = perf_counter()
@@ -127,17 +119,17 @@ class Recorder:
         return dispatch
 
     def _meet(self, func: Any) -> tuple[int, str, Any]:
-        torch, schema = self._torch, getattr(func, "_schema", None)
+        schema = private.schema(func)
         full = schema.name if schema else str(getattr(func, "__name__", func))
         space, _, name = full.rpartition("::")
         kind = _PLAIN
         if space in ("profiler", "prim"):
             kind = _IGNORED
         elif schema:
-            has = torch._C._dispatch_has_kernel_for_dispatch_key
+            has = private.has_kernel
             with contextlib.suppress(Exception):
                 if has(func.name(), self._composite_key) and not has(func.name(), "CPU"):
-                    kind = _COMPOSITE if hasattr(func, "_op_dk") else _PLAIN
+                    kind = _COMPOSITE if private.call_for_key(func) else _PLAIN
             aliases = [row.alias_info for row in schema.returns]
             view = aliases and all(alias and not alias.is_write for alias in aliases)
             reshapes = any(str(tag).endswith("inplace_view") for tag in getattr(func, "tags", ()))
@@ -145,7 +137,7 @@ class Recorder:
                 kind = _VIEW
             elif kind == _PLAIN and name in _BY_LAYOUT:
                 kind = _COPY
-        call = func._op if type(func).__name__ == "OpOverload" else func
+        call = (type(func).__name__ == "OpOverload" and private.bare_operator(func)) or func
         known = self._operators[id(func)] = (kind, name if space == "aten" else full, call)
         return known
 
@@ -159,7 +151,8 @@ class Recorder:
         return True
 
     def _module_of(self, node: Any) -> str | None:
-        number = node._sequence_nr() if hasattr(node, "_sequence_nr") else -1
+        read = private.node_number(node)
+        number = read() if read else -1
         index = bisect_right(self.first_nodes, number) - 1
         # The nodes that add up gradients have the largest number there is.
         return self.node_modules[index] if index >= 0 and number < 1 << 63 else None
@@ -173,7 +166,7 @@ class Recorder:
         facts = self._signatures.get(signature)
         if facts is None:
             facts = {"name": name, "view": kind == _VIEW, "at": self._line(name, phase, module)}
-            if kind != _VIEW and hasattr(func, "_schema"):
+            if kind != _VIEW and private.schema(func):
                 with contextlib.suppress(Exception):
                     if id(func) not in self._schemas:
                         self._schemas[id(func)] = Schema(self._torch, func)

@@ -10,8 +10,10 @@ from collections import deque
 from time import perf_counter
 from typing import Any, Callable, Iterator
 
+from ...core.machine.usage import read_usage
 from ..tap import steps
-from ..tap.calls import intercept
+from ..tap.calls import tap
+from ..tap.torch_compat import private
 from .clues import Clues
 from .recorder import FORWARD, OPTIMIZER, OTHER, Recorder
 from .reuse import Reuse
@@ -24,13 +26,14 @@ _RECENT_STEPS, _MOST_MARKS = 101, 100_000
 class Session(steps.Listener):
     def __init__(self, torch: Any, after_step: Callable[[bool], None] = lambda _: None) -> None:
         self._torch, self._after_step = torch, after_step
+        private.require("dispatch_modes", "pop_mode", "loader_iterator", "own_weights", "children")
         self._recorder = Recorder(torch)
         self._call_seconds, self._unseen_seconds = self._recorder.calibrate()
         # By id, as not every module has a hash.
         self._names: dict[int, str] = {}
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._has_gradients = torch.is_grad_enabled
-        self._next_node: Any = getattr(torch._C._autograd, "_get_sequence_nr", None)
+        self._next_node: Any = private.get("next_node_number")
         self._thread = threading.current_thread()
         self._clues = Clues(torch)
         self._warm = False
@@ -43,8 +46,8 @@ class Session(steps.Listener):
         self._undo = [
             self._steps.close,
             *self._clues.watch(),
-            intercept(torch, data.DataLoader, "__iter__", self._wait),
-            intercept(torch, data.dataloader._BaseDataLoaderIter, "__next__", self._wait),
+            tap(torch).intercept(data.DataLoader, "__iter__", self._wait),
+            tap(torch).intercept(private.loader_iterator, "__next__", self._wait),
         ]
         self._recorder.mode.__enter__()
 
@@ -53,7 +56,7 @@ class Session(steps.Listener):
         while self._undo:
             self._undo.pop()()
         # Another mode may stand on ours. Paused, ours only passes calls on.
-        stack = sys.modules["torch.utils._python_dispatch"]._get_current_dispatch_mode_stack()
+        stack = private.dispatch_modes()
         if stack and stack[-1] is self._recorder.mode:
             self._recorder.mode.__exit__(None, None, None)
 
@@ -142,23 +145,23 @@ class Session(steps.Listener):
             return call()
         with contextlib.suppress(Exception):
             if id(module) not in self._names:
-                self._name(module)
+                self._name(tap(self._torch).root(module))
         phase, recorder.phase = recorder.phase, FORWARD
         try:
             with self._in_this_thread():
-                result = self.layer(lambda _: call(), module, (), {})
+                result = self.layer(call, module)
         finally:
             recorder.phase = phase
         self._model_ended = perf_counter()
         return result
 
-    def layer(self, call: Any, module: Any, arguments: Any, keywords: Any) -> Any:
+    def layer(self, call: Callable[[], Any], module: Any) -> Any:
         recorder, marking = self._recorder, self._next_node and self._has_gradients()
         outer, recorder.module = recorder.module, self._names.get(id(module), recorder.module)
         if marking:
             self._mark()
         try:
-            return call(module, *arguments, **keywords)
+            return call()
         finally:
             recorder.module = outer
             if marking:
@@ -216,17 +219,16 @@ class Session(steps.Listener):
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
         """Off the stack if possible, since even a paused mode slows small operators down."""
-        recorder, native = self._recorder, self._torch._C
+        recorder, stack = self._recorder, private.dispatch_modes()
         paused, recorder.paused = recorder.paused, True
-        depth = native._len_torch_dispatch_stack()
-        on_top = depth and native._get_dispatch_stack_at(depth - 1) is recorder.mode
+        on_top = stack and stack[-1] is recorder.mode
         if on_top:
-            sys.modules["torch.utils._python_dispatch"]._pop_mode()
+            private.pop_mode()
         try:
             yield
         finally:
             if on_top:
-                native._push_on_torch_dispatch_stack(recorder.mode)
+                private.push_mode(recorder.mode)
             recorder.paused = paused
 
     def _inspect(self) -> None:
@@ -259,9 +261,5 @@ class Session(steps.Listener):
 
 def _usage() -> list[float]:
     """Page faults, and seconds in the kernel and in all."""
-    if sys.platform == "win32":
-        return []
-    import resource
-
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return [usage.ru_minflt, usage.ru_stime, usage.ru_stime + usage.ru_utime]
+    usage = read_usage()
+    return [usage.minor_faults, usage.kernel_seconds, usage.cpu_seconds] if usage else []

@@ -9,8 +9,10 @@ import sys
 from time import perf_counter
 from typing import Any
 
+from ..boosts.allowance import allowance
 from ..outbox import Outbox
-from ..tap.calls import intercept
+from ..tap.calls import tap
+from ..tap.torch_compat import Missing, private
 from .session import Session
 
 # Of the program's time, for writing results.
@@ -60,10 +62,17 @@ def start(torch: Any, request: dict[str, Any]) -> None:
     from multiprocessing.process import BaseProcess
 
     Outbox(request["folder"]).write({})
-    task = _Task(torch, request)
+    try:
+        worker_loop = private.worker_loop
+        task = _Task(torch, request)
+    except Missing as error:
+        Outbox(request["folder"]).write({"failure": f"the profiler is off: {error}"})
+        return
+    # The races then fall into the first step, which is left out.
+    allowance().at_once = True
     task.session.open()
     atexit.register(task.finish)
-    intercept(torch, torch.utils.data._utils.worker, "_worker_loop", task.in_data_worker)
-    intercept(torch, BaseProcess, "_bootstrap", task.in_child_process)
+    tap(torch).intercept(**worker_loop, around=task.in_data_worker)
+    tap(torch).intercept(BaseProcess, "_bootstrap", task.in_child_process)
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=task.session.start_afresh)

@@ -45,22 +45,28 @@ def start() -> None:
     def watcher() -> "Any":
         from ..watcher.process import Watcher
 
-        return Watcher(events)
+        return Watcher()
 
+    def failed(part: str) -> "Any":
+        def report(error: Exception) -> None:
+            from ..observation import switched_off
+
+            switched_off(part, error)
+
+        return report
+
+    vars(sys)["_cpudoctor_events"] = events
     if settings:
-        start_hook(tuple(modules.split()), hook)
+        start_hook(tuple(modules.split()), hook, failed("the plan"))
     if "CPUDOCTOR_TASK" in os.environ:
         Trigger(("torch",), _Task).install()
     if not events:
         return
 
-    def write(event: str) -> None:
-        with open(os.open(events, os.O_WRONLY | os.O_APPEND), "ab") as file:
-            file.write(b'{%s, "pid": %d}\n' % (event.encode(), os.getpid()))
-
-    write('"started": true')
-    vars(sys)["_cpudoctor_boosts"] = {"tell": lambda name: write(f'"boost": "{name}"')}
-    trigger = Trigger(("numpy", "torch"), watcher)
+    # An observation, written by hand since json takes a while to import.
+    with open(os.open(events, os.O_WRONLY | os.O_APPEND), "ab") as file:
+        file.write(b'{"kind": "started", "pid": %d}\n' % os.getpid())
+    trigger = Trigger(("numpy", "torch"), watcher, failed("the watcher"))
     trigger.install()
     putenv = os.putenv
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from typing import Any
 
@@ -21,9 +20,12 @@ class Hook:
     def __init__(self, settings: dict[str, Any], trigger: object) -> None:
         plan = settings["plan"] or {}
         self._boosts = (*settings.get("boosts", ()), *plan.get("boosts", ()))
-        # Now, while a stand-alone hook can still import, and by name, so that it is bundled only
-        # with a plan that has boosts.
-        self._engine = self._boosts and importlib.import_module("..boosts.booster", __package__)
+        self._frozen = bool(plan.get("frozen_weights"))
+        if self._boosts:
+            # Now, while a stand-alone hook can still import.
+            from ..boosts.booster import booster
+
+            self._booster = booster
         self._options = Options(**settings["options"])
         self._saved = Plan(**settings["plan"]) if settings["plan"] else None
         # `run` reports at the end instead, and a worker would only repeat its parent.
@@ -101,8 +103,8 @@ class Hook:
             here = {} if self._reported else tuned_on(read_machine(Host()))
             for difference in self._saved.misfits({**here, "torch": str(torch.__version__)}):
                 self._warn(difference)
-        if self._engine:
-            self._engine.booster(torch, self._boosts).everywhere = True
+        if self._boosts:
+            self._booster(torch).turn_on(self._boosts, self._frozen)
             self._tell("turned on " + ", ".join(self._boosts))
 
     def _warn(self, text: str) -> None:

@@ -26,11 +26,14 @@ def watch(spec: "Any", before: "Callable[[], None]", after: "Callable[[bool], No
 
 
 class Trigger:
-    def __init__(self, names: "tuple[str, ...]", listener: "Callable[[], Any]") -> None:
-        """`listener` is called when it is first needed, for an object with before and after."""
+    def __init__(
+        self, names: "tuple[str, ...]", listener: "Callable[[], Any]", failed: "Any" = None
+    ) -> None:
+        """`listener` is called when it is first needed, for an object with before and after.
+        `failed` is given any exception that it raises."""
         self.waiting, self.begun = set(names), set()  # type: set[str], set[str]
         self.make_listener, self.listener = listener, None  # type: Callable[[], Any], Any
-        self.searching = False
+        self.searching, self.failed = False, failed
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
@@ -91,12 +94,17 @@ class Trigger:
         except Exception as error:
             if os.environ.get("CPUDOCTOR_VERBOSE", "0") not in ("", "0") and sys.stderr:
                 sys.stderr.write(f"cpudoctor: gave up at {event} {arguments}: {error!r}\n")
-            return None
+            try:
+                return self.failed and self.failed(error)
+            except Exception:
+                return None
 
 
-def start_hook(names: "tuple[str, ...]", hook: "Callable[[Trigger], Any]") -> None:
+def start_hook(
+    names: "tuple[str, ...]", hook: "Callable[[Trigger], Any]", failed: "Any" = None
+) -> None:
     """Makes a new hook the one in charge of this process."""
-    trigger = Trigger(names, lambda: hook(trigger))  # type: Trigger
+    trigger = Trigger(names, lambda: hook(trigger), failed)  # type: Trigger
     sys._cpudoctor_hook = trigger  # type: ignore[attr-defined]
     environ = os.environ  # type: Any
 

@@ -1,53 +1,154 @@
-"""Steps into calls of torch's functions and methods, out of sight of torch.compile."""
+"""The tap: wraps each of torch's functions once, for any number of listeners in a set order.
+
+It stays out of sight of torch.compile, which sees the original function alone.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import os
+import sys
+import threading
+from types import FrameType
 from typing import Any, Callable
 
+from ..shared import setting_up, shared
+from .torch_compat import private
 
-def compiling_test(torch: Any) -> Callable[[], bool]:
-    """A function that the compiler reads as a constant, so it never traces the other branch."""
-    test: Callable[[], bool] | None = getattr(
-        getattr(torch, "compiler", None), "is_dynamo_compiling", None
-    )
-    return test or getattr(torch._utils, "is_compiling", bool)
-
-
-def never_compile(torch: Any, function: Any, nor_its_calls: bool) -> None:
-    """As torch.compiler.disable, but with no wrapper and without importing the compiler."""
-    with contextlib.suppress(AttributeError):
-        frames = torch._C._dynamo.eval_frame
-        if not hasattr(frames, "set_code_exec_strategy"):
-            frames.skip_code(function.__code__)
-            return
-        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+# From the outside in: what observes a call sees it as the boosts make it.
+OBSERVE, CHANGE = range(2)
+Undo = Callable[[], None]
 
 
-def intercept(torch: Any, owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Sends each call to `around(original, ...)`. The result undoes that."""
-    original, compiling, active = getattr(owner, name), compiling_test(torch), [True]
-    # Between the graphs of compiled code, the compiler takes on every function that is called.
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    compiler_waits = getattr(frames, "get_eval_frame_callback", None)
+class ModuleListener:
+    """Hears of calls of modules. `call()` makes the call, through the listeners further in."""
 
-    @functools.wraps(original)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        if compiling() or not active or (compiler_waits and compiler_waits() is not None):
-            return original(*arguments, **keywords)
-        return around(original, *arguments, **keywords)
+    def model(self, call: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
+        """An outermost call in its thread."""
+        return call()
 
-    def undo() -> None:
-        active.clear()
-        # Another wrapper may stand in front of this one by now.
-        if vars(owner).get(name) is wrapper:
-            setattr(owner, name, original)
+    def layer(self, call: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
+        """A call within another."""
+        return call()
 
-    if compiler_waits:
-        # All modules share this code, and would share one small cache of graphs.
-        never_compile(torch, wrapper, nor_its_calls=False)
-    setattr(owner, name, wrapper)
-    return undo
+
+class _Listeners:
+    """Replaced as a whole at each change, so that a call in another thread needs no lock."""
+
+    def __init__(self) -> None:
+        self._orders: dict[Any, int] = {}
+        self.inner_first: tuple[Any, ...] = ()
+
+    def change(self, listener: Any, order: int | None) -> None:
+        """None removes it."""
+        if order is None:
+            self._orders.pop(listener, None)
+        else:
+            self._orders[listener] = order
+        self.inner_first = tuple(sorted(self._orders, key=self._orders.__getitem__))[::-1]
+
+
+class _Thread(threading.local):
+    in_module = False
+
+
+class Tap:
+    def __init__(self, torch: Any) -> None:
+        self._torch, self._thread = torch, _Thread()
+        self._points: dict[tuple[Any, str], tuple[_Listeners, Any]] = {}
+        self._modules = _Listeners()
+        # The compiler reads this as a constant, so it never traces the other branch.
+        public = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
+        self.compiling: Callable[[], bool] = public or private.get("is_compiling", bool)
+        if sys.platform != "win32":
+            # A child that is forked within a module's call seldom returns from it.
+            os.register_at_fork(after_in_child=lambda: setattr(self._thread, "in_module", False))
+
+    def intercept(
+        self, owner: Any, name: str, around: Callable[..., Any], order: int = OBSERVE
+    ) -> Undo:
+        """Sends each call of `owner.name` to `around(call, ...)`."""
+        with setting_up():
+            if (owner, name) not in self._points:
+                listeners = _Listeners()
+                wrapper = self._wrap(getattr(owner, name), listeners)
+                setattr(owner, name, wrapper)
+                self._points[owner, name] = listeners, wrapper
+            self._points[owner, name][0].change(around, order)
+        return functools.partial(self._remove, owner, name, around)
+
+    def follow(self, listener: ModuleListener, order: int = OBSERVE) -> Undo:
+        with setting_up():
+            self._modules.change(listener, order)
+            unwrap = self.intercept(self._torch.nn.Module, "__call__", self._call_module)
+
+        def undo() -> None:
+            with setting_up():
+                self._modules.change(listener, None)
+                if not self._modules.inner_first:
+                    unwrap()
+
+        return undo
+
+    def root(self, module: Any) -> Any:
+        """The whole model that is calling this module. It is found on the stack, since a program
+        that calls `forward`, `generate` or `encode` directly never calls the model itself."""
+        kind, callers = self._torch.nn.Module, {}
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            code = frame.f_code
+            if code.co_argcount and code.co_varnames[0] == "self":
+                owner = frame.f_locals.get("self")
+                if issubclass(type(owner), kind):
+                    callers[id(owner)] = owner
+            frame = frame.f_back
+        for model in reversed(list(callers.values())):
+            if any(part is module for part in model.modules()):
+                return model
+        return module
+
+    def _call_module(self, call: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        thread, bind = self._thread, functools.partial
+        call, within = bind(call, module, *arguments, **keywords), thread.in_module
+        for listener in self._modules.inner_first:
+            call = bind(
+                listener.layer if within else listener.model, call, module, arguments, keywords
+            )
+        thread.in_module = True
+        try:
+            return call()
+        finally:
+            thread.in_module = within
+
+    def _wrap(self, original: Any, listeners: _Listeners) -> Any:
+        compiling = self.compiling
+        # Between the graphs of compiled code, the compiler takes on every function that is called.
+        compiler_waits = private.get("compiler_callback")
+
+        @functools.wraps(original)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if compiling() or (compiler_waits and compiler_waits() is not None):
+                return original(*arguments, **keywords)
+            call = original
+            for around in listeners.inner_first:
+                call = functools.partial(around, call)
+            return call(*arguments, **keywords)
+
+        if compiler_waits:
+            # All modules share this code, and would share one small cache of graphs.
+            private.never_compile(wrapper, nor_its_calls=False)
+        return wrapper
+
+    def _remove(self, owner: Any, name: str, around: Any) -> None:
+        with setting_up():
+            if (owner, name) in self._points:
+                listeners, wrapper = self._points[owner, name]
+                listeners.change(around, None)
+                # Somebody else's wrapper may stand in front of ours by now.
+                if not listeners.inner_first and vars(owner).get(name) is wrapper:
+                    setattr(owner, name, wrapper.__wrapped__)
+                    del self._points[owner, name]
+
+
+def tap(torch: Any) -> Tap:
+    return shared("tap", lambda: Tap(torch))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import Any, Callable
 
-from .calls import compiling_test, intercept
+from .calls import ModuleListener, tap
+from .torch_compat import private
 
 FORWARD, OPTIMIZER = "forward", "optimizer"
 _MOST_MODELS = 1000
@@ -29,9 +32,9 @@ class Listener:
         """Makes an outermost call of a module."""
         return call()
 
-    def layer(self, call: Any, module: Any, arguments: Any, keywords: Any) -> Any:
+    def layer(self, call: Callable[[], Any], module: Any) -> Any:
         """Makes a call of a module within another."""
-        return call(module, *arguments, **keywords)
+        return call()
 
     def optimizer_made(self, optimizer: Any) -> None:
         pass
@@ -43,57 +46,66 @@ class Listener:
         pass
 
 
-class Steps:
+class Steps(ModuleListener):
     """Follows one thread at a time: a call that overlaps another thread's is passed over."""
 
     def __init__(self, torch: Any, listener: Listener) -> None:
         self.kind: str | None = None
         self._torch, self._listener = torch, listener
-        self._lock = threading.Lock()
-        self._owner: int | None = None
+        self._unlock()
         self._called: set[int] = set()
         self._patience = 0
         self._stepping: FrameType | None = None
         self._lead: int | None = None
         self._others: set[int] = set()
-        self._compiling = compiling_test(torch)
-        self._backward_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+        private.require("own_weights", "children")
+        self._compiling = tap(torch).compiling
+        self._backward_task = private.get("backward_pass", lambda: -1)
         hooks = importlib.import_module("torch.optim.optimizer")
         self._undo = [
-            intercept(torch, torch.nn.Module, "__call__", self._call),
-            intercept(torch, torch.optim.Optimizer, "__init__", self._made),
+            tap(torch).follow(self),
+            tap(torch).intercept(torch.optim.Optimizer, "__init__", self._made),
             hooks.register_optimizer_step_pre_hook(self._before_step).remove,
             hooks.register_optimizer_step_post_hook(self._after_step).remove,
         ]
+        if sys.platform != "win32":
+            unlock = weakref.WeakMethod(self._unlock)
+            os.register_at_fork(after_in_child=lambda: (unlock() or bool)())
+
+    def _unlock(self) -> None:
+        """A forked child lacks the thread that was in a model."""
+        self._lock = threading.Lock()
+        self._owner: int | None = None
 
     def close(self) -> None:
         while self._undo:
             self._undo.pop()()
 
-    def _call(self, call: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        me = threading.get_ident()
-        if self._owner == me:
-            return self._listener.layer(call, module, arguments, keywords)
+    def model(self, call: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
+        lock = self._lock
         # A checkpointed layer runs again during the backward pass.
-        if self._backward_task() >= 0 or not self._lock.acquire(blocking=False):
-            return call(module, *arguments, **keywords)
+        if self._backward_task() >= 0 or not lock.acquire(blocking=False):
+            return call()
         try:
-            self._owner = me
+            self._owner = threading.get_ident()
             if self.kind != OPTIMIZER and self._is_model(module):
                 self._model_begins(id(module))
-            return self._listener.model(lambda: call(module, *arguments, **keywords), module)
+            return self._listener.model(call, module)
         finally:
             self._owner = None
-            self._lock.release()
+            lock.release()
+
+    def layer(self, call: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
+        followed = self._owner == threading.get_ident()
+        return self._listener.layer(call, module) if followed else call()
 
     def _is_model(self, module: Any) -> bool:
         """Not a loss or a transform. Quantized and frozen models keep their weights elsewhere."""
         if isinstance(module, self._torch.jit.ScriptModule):
             return True
         return any(
-            any(weight is not None for weight in part._parameters.values())
-            or "_packed_params" in part._modules
-            or "_packed_params" in vars(part)
+            any(weight is not None for weight in private.own_weights(part).values())
+            or private.is_quantized(part)
             for part in module.modules()
         )
 

@@ -1,4 +1,4 @@
-"""Notes what goes wrong inside a program under `cpudoctor run`, as lines of JSON in a file.
+"""Follows a process's variables, thread count, forks and page faults.
 
 Nothing here runs in a training step, and each fact is written once.
 """
@@ -7,29 +7,31 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import json
+import mmap
 import os
 import sys
 import threading
 from typing import Any, Callable
 
+from ...core.machine.usage import read_usage
 from ...core.variables import record
 from ...core.variables.review import relevant
 from ...core.variables.table import START, TORCH, VARIABLES
 from ...core.variables.threads import COUNT_VARIABLES, requests
 from .. import loaded
+from ..observation import observe, send, switched_off
 from ..stack import Caller, caller
+from ..tap.calls import tap
 from .pool import PoolFinder
+from .table import LIVE_FINDINGS
 
-_MAX_EVENTS = 200
+_MOST_STATES = 200
 _HALF = {"torch.bfloat16": "bfloat16", "torch.float16": "float16"}
 
 
 class Watcher:
-    def __init__(self, events: str) -> None:
-        self._events = events
-        self._sent: set[str] = set()
+    def __init__(self) -> None:
         self._passed: dict[str, dict[str, Any]] = {}
         self._importing: set[str] = set()
         self._state: dict[str, Any] = {}
@@ -69,7 +71,7 @@ class Watcher:
             return
         if who.library in (None, "dotenv", "IPython"):
             if missed:
-                self._send(late={"name": name, "place": who.place(), "missed": missed}, value=value)
+                observe("late", who.place(), name=name, missed=missed, value=value)
         # Later than this, a library sets variables for its children, as torchrun does.
         elif name in COUNT_VARIABLES and TORCH not in self._passed:
             self._changed(who, f"sets {name}={value}", requests({name: value}).get(name))
@@ -97,31 +99,34 @@ class Watcher:
             os.register_at_fork(
                 before=_quietly(self._before_fork), after_in_child=_quietly(self._in_child)
             )
+        for finding in LIVE_FINDINGS:
+            try:
+                finding().watch(torch)
+            except Exception as error:
+                switched_off(finding.id, error)
 
     def _count_was_set(self, torch: Any) -> None:
         who, old, new = caller(), self._state["threads"], torch.get_num_threads()
         self._state["threads"] = new
         self._set_in_main_thread = threading.current_thread() is threading.main_thread()
         if who.in_data_loader and who.library == "torch":
-            self._send(workers=True)
+            observe("workers")
             return
         if new == 1 and self._forked_at:
-            self._send(safe_fork=self._forked_at)
+            observe("safe-fork", {"at": self._forked_at})
         if who.library or who.importing:
             if new != old and who.library != "torch":
                 self._changed(who, f"changes torch's thread count from {old} to {new}", new)
         elif self._overruled:
             self._overruled = False
-            self._write(reclaimed=True)
+            send("reclaimed")
         self._state["threads_set_at"] = who.library_at or who.at
         self._send_state()
 
     def _changed(self, who: Caller, action: str, threads: int | None) -> None:
         place = {"at": who.library_at, "through": who.at} if who.library else who.place()
         library, self._overruled = who.library or who.importing, True
-        self._send(
-            change={"library": library, "action": action, "threads": threads, "place": place}
-        )
+        observe("change", place, library=library, action=action, threads=threads)
 
     def _autocast(self, torch: Any, *arguments: Any) -> bool:
         """True once there is nothing more to learn."""
@@ -133,7 +138,7 @@ class Watcher:
                 else torch.is_autocast_cpu_enabled()
             )
             if enabled:
-                self._send(half={"dtype": dtype, "place": caller().place()})
+                observe("half", caller().place(), dtype=dtype)
                 return True
         return False
 
@@ -144,7 +149,7 @@ class Watcher:
         execs = sys._getframe(2).f_globals.get("__name__") in ("subprocess", "pty")
         exposed = main and not execs and not who.in_data_loader and self._state["threads"] > 1
         if exposed and self._pool.started():
-            self._send(fork=who.place())
+            observe("fork", who.place())
 
     def _in_child(self) -> None:
         self._pool = PoolFinder()
@@ -156,42 +161,25 @@ class Watcher:
         old, new = self._state["threads"], torch.get_num_threads()
         if new != old and self._set_in_main_thread:
             action = f"changed the thread count from {old} to {new}, through OpenMP itself"
-            self._send(change={"library": "a library", "action": action, "threads": new})
+            observe("change", library="a library", action=action, threads=new)
             self._state.update(threads=new, threads_set_at=None)
         self._state["libraries"] = loaded.known()
-        if sys.platform == "linux":
-            import resource
-
-            usage = resource.getrusage(resource.RUSAGE_SELF)
-            churn = {
-                "page_faults": usage.ru_minflt,
-                "peak_pages": usage.ru_maxrss * 1024 // resource.getpagesize(),
-                "kernel_fraction": usage.ru_stime / ((usage.ru_stime + usage.ru_utime) or 1),
-            }
-            self._write(churn=churn)
-        self._write(process=self._state)
+        usage = read_usage()
+        if usage and sys.platform == "linux":
+            send(
+                "churn",
+                page_faults=usage.minor_faults,
+                peak_pages=usage.peak_memory // mmap.PAGESIZE,
+                kernel_fraction=usage.kernel_seconds / (usage.cpu_seconds or 1),
+            )
+        send("process", **self._state)
 
     def _send_state(self) -> None:
         """Unlike the other events, only the latest counts."""
         state = json.dumps([os.getpid(), self._state])
-        if state != self._last_state and self._states_sent < _MAX_EVENTS:
+        if state != self._last_state and self._states_sent < _MOST_STATES:
             self._last_state, self._states_sent = state, self._states_sent + 1
-            self._write(process=self._state)
-
-    def _send(self, **event: Any) -> None:
-        key = json.dumps(event)
-        if key not in self._sent and len(self._sent) < _MAX_EVENTS:
-            self._sent.add(key)
-            self._write(**event)
-
-    def _write(self, **event: Any) -> None:
-        # Opened each time, since programs close descriptors that are not theirs.
-        with contextlib.suppress(OSError):
-            fd = os.open(self._events, os.O_WRONLY | os.O_APPEND)
-            try:
-                os.write(fd, json.dumps({**event, "pid": os.getpid()}).encode() + b"\n")
-            finally:
-                os.close(fd)
+            send("process", **self._state)
 
 
 def _may_have_gpu(torch: Any) -> bool:
@@ -212,13 +200,12 @@ def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _wrap(torch: Any, name: str, afterwards: Callable[..., Any]) -> None:
     """Calls `afterwards` after each call of a torch function, until it answers True."""
-    original, note = getattr(torch, name), _quietly(afterwards)
+    note = _quietly(afterwards)
 
-    @functools.wraps(original)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        result = original(*arguments, **keywords)
-        if note(*arguments) and getattr(torch, name) is wrapper:
-            setattr(torch, name, original)
+    def around(call: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        result = call(*arguments, **keywords)
+        if note(*arguments):
+            undo()
         return result
 
-    setattr(torch, name, wrapper)
+    undo = tap(torch).intercept(torch, name, around)

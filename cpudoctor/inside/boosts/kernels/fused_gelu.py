@@ -2,60 +2,57 @@
 
 from __future__ import annotations
 
-import dis
+import functools
 from typing import Any, Callable
 
-from ....core.plan.boosts import GELU
-from ..base import Context, Handler
+from ...tap.torch_compat import private
+from .. import outcomes as why
+from ..base import Boost, Handler
+from ..capture.graph import Graph
+from ..capture.graphs import Graphs
+from ..context import has_usual_strides
 
-# Code that uses no other name, and no branch, depends on its input alone and changes nothing.
-_ARITHMETIC = frozenset(("torch", "math", "tanh", "sqrt", "pow", "pi"))
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow", "neg", "tanh")
 
 
-class Gelu:
-    def __init__(self, context: Context) -> None:
-        self._context, self._torch = context, context.torch
-        self._known: dict[Any, bool] = {}
+class FusedGelu(Boost):
+    name = "fused-gelu"
+    effect = "a GELU that is spelt out with tanh runs as one operator"
+    by_hand = 'use torch.nn.GELU(approximate="tanh") for that layer'
 
-    def handler_for(self, module: Any) -> Handler | None:
-        forward = getattr(type(module), "forward", None) if not module._modules else None
-        code = getattr(forward, "__code__", None)
-        if code is None or "tanh" not in code.co_names:
+    def layer(self, module: Any) -> Handler | None:
+        code = getattr(getattr(type(module), "forward", None), "__code__", None)
+        if code is None or "tanh" not in code.co_names or private.children(module):
             return None
-        if forward not in self._known:
-            self._known[forward] = self._is_gelu(forward)
-        return self._call if self._known[forward] else None
+        return functools.partial(self._call, Graphs(self._context, self._is_gelu))
 
-    def _is_gelu(self, forward: Any) -> bool:
+    def _is_gelu(self, graph: Graph) -> bool:
         """By what it computes, whatever it is called."""
-        torch, code = self._torch, forward.__code__
-        branches = any("JUMP" in step.opname for step in dis.get_instructions(code))
-        if (
-            branches
-            or code.co_argcount != 2
-            or code.co_freevars
-            or set(code.co_names) - _ARITHMETIC
-        ):
+        torch, computed = self._torch, {node.result for node in graph.nodes}
+        inputs = {slot for node in graph.nodes for slot in node.inputs} - computed
+        if graph.count(*_ARITHMETIC) != len(graph.nodes) or inputs != set(graph.arguments):
             return False
-        points = torch.linspace(-12, 12, 257, dtype=torch.float64, device="cpu")
-        probe, expected = points.clone(), torch.nn.functional.gelu(points, approximate="tanh")
-        try:
-            alike = torch.allclose(forward(None, probe), expected, rtol=0, atol=1e-7)
-        except Exception:
-            return False
-        return bool(alike and torch.equal(probe, points))
+        near = torch.linspace(-12, 12, 257, dtype=torch.float64, device="cpu")
+        points = torch.cat([near, near**7])
+        result = graph.run(dict.fromkeys(inputs, points))
+        expected = torch.nn.functional.gelu(points, approximate="tanh")
+        return len(inputs) == 1 and bool(torch.allclose(result, expected, rtol=1e-9, atol=1e-7))
 
-    def _call(self, plain: Callable[[], Any], module: Any, arguments: Any, keywords: Any) -> Any:
-        context, torch = self._context, self._torch
-        everyones = torch.nn.modules.module
-        hooked = any(
-            getattr(module, name) or getattr(everyones, "_global" + name) for name in _HOOKS
-        )
-        if hooked or keywords or len(arguments) != 1 or "forward" in vars(module):
+    def _call(
+        self, graphs: Graphs, plain: Callable[[], Any], module: Any, arguments: Any, keywords: Any
+    ) -> Any:
+        context = self._context
+        if len(arguments) != 1 or keywords:
             return plain()
-        ours = self._known.get(type(module).forward) and context.is_plain(arguments[0])
-        if not (ours and context.may_change_kernels()):
+        obstacle = context.obstacle() or context.unfit("inputs", arguments[0])
+        # A checkpointed layer must save the same tensors when it runs again, whatever is on then.
+        hooks = private.get("saved_tensor_hooks")
+        if obstacle or (hooks and hooks(True)):
+            context.outcomes.step_aside([self.name], obstacle or why.CHECKPOINTING)
             return plain()
-        context.acted(GELU)
-        return torch.nn.functional.gelu(arguments[0], approximate="tanh")
+        if not has_usual_strides(arguments[0]):
+            return plain()
+        if graphs.bind(module, arguments, keywords, [self.name])[0] is None:
+            return plain()
+        context.outcomes.act(self.name)
+        return self._torch.nn.functional.gelu(arguments[0], approximate="tanh")

@@ -6,23 +6,77 @@ The choice is made at each step and never stored, so the optimizer's state stays
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
-from typing import Any, Callable
+from typing import Any
 
-from ....core.plan.boosts import FUSED
-from ...tap.calls import intercept
-from ..base import Context
+from ...tap.calls import CHANGE, tap
+from ...tap.torch_compat import private
+from ..base import Boost
+from ..context import Context
+from ..outcomes import Reason
 
 _KINDS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "adagrad": "Adagrad"}
 _REFUSALS = ("differentiable", "capturable", "has_complex", "has_sparse_grad")
+_CHOSEN = Reason("the optimizer was given fused= or foreach=")
+_OPTIONS = Reason("the optimizer has sparse gradients, or an option that the fused kernel lacks")
+_LAYOUT = Reason("a weight, its gradient and its state differ in layout")
 
 
-def install(context: Context, covers: Callable[[Any], bool]) -> None:
-    for name in _KINDS:
-        module = sys.modules.get("torch.optim." + name)
-        if hasattr(module, name) and _has_kernel(context.torch, name):
-            intercept(context.torch, module, name, functools.partial(_step, context, covers))
+class FusedOptimizer(Boost):
+    name = "fused-optimizer"
+    effect = "the optimizer updates each weight in one pass"
+    by_hand = "give the optimizer fused=True"
+    needs = ("has_kernel",)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        names = [name for name in _KINDS if _has_kernel(name)]
+        if not names:
+            raise LookupError(f"torch {self._torch.__version__} has no fused optimizer for CPUs")
+        for name in names:
+            tap(self._torch).intercept(sys.modules["torch.optim." + name], name, self._step, CHANGE)
+
+    def _step(self, step: Any, /, *lists: Any, **options: Any) -> Any:
+        """`lists` are the weights, their gradients, and each kind of state."""
+        context, fits = self._context, False
+        # Plain SGD is one pass as it is.
+        with contextlib.suppress(Exception):
+            if lists[0] and options.get("momentum") != 0 and context.covers(self.name, lists[0]):
+                obstacle = self._obstacle(lists, options)
+                if obstacle:
+                    context.outcomes.step_aside([self.name], obstacle)
+                # SGD makes its momentum in the first step.
+                fits = not obstacle and all(t is not None for state in lists for t in state)
+        if not fits:
+            return step(*lists, **options)
+        result = step(*lists, **{**options, "fused": True})
+        # Autograd must still notice that a weight which it saved has changed.
+        for weight in lists[0]:
+            self._torch.autograd.graph.increment_version(weight)
+        context.outcomes.act(self.name)
+        return result
+
+    def _obstacle(self, lists: Any, options: dict[str, Any]) -> Reason | None:
+        context, torch = self._context, self._torch
+        if options.get("fused", False) is not None or options.get("foreach") is not None:
+            return _CHOSEN
+        tensors = any(isinstance(value, torch.Tensor) for value in options.values())
+        if tensors or any(options.get(key) for key in _REFUSALS):
+            return _OPTIONS
+        for weight, *others in zip(*filter(None, lists)):
+            if not context.is_plain(weight):
+                return context.unfit("weights", weight)
+            dense = weight.is_contiguous() or weight.is_contiguous(
+                memory_format=torch.channels_last
+            )
+            for other in (other for other in others if other is not None):
+                if not context.is_plain(other):
+                    return context.unfit("gradients or the optimizer's state", other)
+                # The kernel walks all of a weight's tensors as flat arrays. Scalars count steps.
+                flat = other.is_contiguous() and weight.is_contiguous()
+                if not dense or (other.dim() and not (flat or other.stride() == weight.stride())):
+                    return _LAYOUT
+        return context.watched()
 
 
 def could_fuse(torch: Any, optimizer: Any) -> bool:
@@ -30,7 +84,7 @@ def could_fuse(torch: Any, optimizer: Any) -> bool:
     name = next(
         (n for n, kind in _KINDS.items() if type(optimizer) is getattr(torch.optim, kind)), ""
     )
-    return bool(name and _has_kernel(torch, name)) and all(
+    return bool(name and _has_kernel(name)) and all(
         not any(group.get(key) for key in ("fused", *_REFUSALS))
         and all(
             p.is_cpu and p.is_floating_point() and not (p.grad is not None and p.grad.is_sparse)
@@ -40,52 +94,8 @@ def could_fuse(torch: Any, optimizer: Any) -> bool:
     )
 
 
-def _has_kernel(torch: Any, name: str) -> bool:
+def _has_kernel(name: str) -> bool:
     try:
-        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{name}_", "CPU"))
-    except (AttributeError, RuntimeError):
+        return bool(private.has_kernel(f"aten::_fused_{name}_", "CPU"))
+    except RuntimeError:  # no such operator
         return False
-
-
-def _step(
-    context: Context, covers: Callable[[Any], bool], step: Any, /, *lists: Any, **options: Any
-) -> Any:
-    fits = False
-    with contextlib.suppress(Exception):
-        fits = _fits(context, lists, options) and any(map(covers, lists[0]))
-    if not fits:
-        return step(*lists, **options)
-    result = step(*lists, **{**options, "fused": True})
-    # Autograd must still notice that a weight which it saved has changed.
-    for weight in lists[0]:
-        context.torch.autograd.graph.increment_version(weight)
-    context.acted(FUSED)
-    return result
-
-
-def _fits(context: Context, lists: Any, options: dict[str, Any]) -> bool:
-    """`lists` are the weights, their gradients, and each kind of state."""
-    torch = context.torch
-    chosen = options.get("fused", False) is not None or options.get("foreach") is not None
-    if chosen or any(options.get(key) for key in _REFUSALS) or torch._C._get_tracing_state():
-        return False
-    if any(isinstance(value, torch.Tensor) for value in options.values()):
-        return False
-    # Plain SGD is one pass as it is.
-    if options.get("momentum") == 0:
-        return False
-    for weight, *others in zip(*filter(None, lists)):
-        if not (context.is_plain(weight) and _is_dense(torch, weight)):
-            return False
-        # The kernel walks all of a weight's tensors as flat arrays. Scalars count the steps.
-        for other in others:
-            if not context.is_plain(other):
-                return False
-            flat = other.is_contiguous() and weight.is_contiguous()
-            if other.dim() and not (flat or other.stride() == weight.stride()):
-                return False
-    return True
-
-
-def _is_dense(torch: Any, weight: Any) -> bool:
-    return bool(weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))

@@ -6,62 +6,79 @@ Stock torch fills a table of zeros for the few rows that were used, and then add
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from typing import Any, Callable
 
-from ....core.plan.boosts import TIED
-from ..base import Context, Handler
+from ...tap.calls import tap
+from ...tap.torch_compat import private
+from ..base import Boost, Handler
+from ..capture.graph import Graph, Node, Slots
+from ..capture.graphs import Graphs
+from ..context import Context
 
 _SMALLEST_TABLE = 1 << 17
 
 
-class TiedEmbedding:
+class TiedEmbedding(Boost):
+    name = "tied-embedding"
+    effect = (
+        "an embedding's gradient is added row by row to that of the layer that shares its weight"
+    )
+    by_hand = "give that nn.Embedding sparse=True"
+    needs = ("backward_pass", "will_execute", "gradient_hooks")
+
     def __init__(self, context: Context) -> None:
-        self._context, self._torch = context, context.torch
-        self._mode = context.function_mode(self._function)
+        super().__init__(context)
+        # The ids of the tied weights. One that is used again only costs a hook that does nothing.
+        self._tied: set[int] = set()
         # The backward pass in which a linear layer last made a gradient, and for which weight.
         # That gradient is a new tensor, so nobody else can see a write to it.
         self._fresh: tuple[int, int] | None = None
         self._lookup = self._make_lookup()
 
-    def handlers(self, model: Any) -> dict[int, Handler]:
-        nn = self._torch.nn
-        layers = [m for m in model.modules() if isinstance(m, (nn.Embedding, nn.Linear))]
-        weights = [layer._parameters.get("weight") for layer in layers]
-        kinds = {(id(w), isinstance(layer, nn.Linear)) for layer, w in zip(layers, weights)}
-        uses = Counter(weight for weight, _ in kinds)
-        return {
-            id(layer): self._layer
-            for layer, weight in zip(layers, weights)
-            if uses[id(weight)] == 2 and weight is not None and weight.numel() >= _SMALLEST_TABLE
-        }
+    def layer(self, module: Any) -> Handler | None:
+        nn, weight = self._torch.nn, private.own_weights(module).get("weight")
+        if type(weight) is not nn.Parameter or weight.numel() < _SMALLEST_TABLE:
+            return None
+        if isinstance(module, nn.Embedding):
+            layers = tap(self._torch).root(module).modules()
+            heads = (layer for layer in layers if isinstance(layer, nn.Linear))
+            if any(private.own_weights(head).get("weight") is weight for head in heads):
+                self._tied.add(id(weight))
+        if id(weight) not in self._tied or not isinstance(module, (nn.Embedding, nn.Linear)):
+            return None
+        return functools.partial(self._call, Graphs(self._context, _suits))
 
-    def _layer(self, plain: Callable[[], Any], *_: Any) -> Any:
-        if not self._context.may_change_kernels():
+    def _call(
+        self, graphs: Graphs, plain: Callable[[], Any], module: Any, arguments: Any, keywords: Any
+    ) -> Any:
+        context, weight = self._context, private.own_weights(module).get("weight")
+        if not (self._torch.is_grad_enabled() and getattr(weight, "requires_grad", False)):
             return plain()
-        with self._mode:
+        obstacle = context.obstacle() or context.unfit("weights", weight)
+        if obstacle:
+            context.outcomes.step_aside([self.name], obstacle)
             return plain()
+        graph, slots = graphs.bind(module, arguments, keywords, [self.name])
+        return graph.run(slots, self._step) if graph else plain()
 
-    def _function(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        torch, functional = self._torch, self._torch.nn.functional
-        weight: Any = arguments[1] if len(arguments) > 1 else None
+    def _step(self, node: Node, slots: Slots) -> Any:
+        operands, keywords = node.operands(slots)
+        weight: Any = keywords.get("weight", operands[1] if len(operands) > 1 else None)
         fits = self._context.is_plain(weight) and weight.is_leaf and weight.requires_grad
-        if not (fits and torch.is_grad_enabled() and type(arguments[0]) is torch.Tensor):
-            return function(*arguments, **keywords)
-        if function is functional.embedding and len(arguments) == 2:
+        if fits and node.name == "embedding" and weight.dim() == 2:
             padding = keywords.get("padding_idx")
-            special = any(keywords.get(key) for key in ("max_norm", "scale_grad_by_freq", "sparse"))
+            special = keywords.get("scale_grad_by_freq") or keywords.get("sparse")
             if not special and (padding is None or 0 <= padding < len(weight)):
-                return self._lookup(weight, arguments[0], -1 if padding is None else padding)
-        result = function(*arguments, **keywords)
-        if function is functional.linear:
+                return self._lookup(weight, operands[0], -1 if padding is None else padding)
+        result = node.evaluate(slots)
+        if fits and node.name == "linear":
             self._watch(result.grad_fn, id(weight))
         return result
 
     def _watch(self, node: Any, weight: int) -> None:
         def note(gradients: Any) -> None:
             if gradients[0] is not None:
-                self._fresh = (self._torch._C._current_graph_task_id(), weight)
+                self._fresh = (private.backward_pass(), weight)
 
         node.register_prehook(note)
 
@@ -84,7 +101,7 @@ class TiedEmbedding:
 
     def _backward(self, state: Any, gradient: Any) -> Any:
         torch, weight, (indices,) = self._torch, state.weight, state.saved_tensors
-        accumulator, task = state.next_functions[0][0], torch._C._current_graph_task_id()
+        accumulator, task = state.next_functions[0][0], private.backward_pass()
         if not (self._fresh == (task, id(weight)) and self._accumulates(weight, accumulator)):
             dense = torch.ops.aten.embedding_dense_backward
             return dense(gradient, indices, len(weight), state.padding, False)
@@ -97,16 +114,21 @@ class TiedEmbedding:
     def _accumulates(self, weight: Any, accumulator: Any) -> bool:
         """Not for autograd.grad, a second derivative or a hook: they all take it earlier."""
         torch = self._torch
-        if weight._backward_hooks or torch.is_grad_enabled():
+        if private.gradient_hooks(weight) or torch.is_grad_enabled():
             return False
         try:
-            return bool(torch._C._will_engine_execute_node(accumulator))
-        except (RuntimeError, AttributeError):
+            return bool(private.will_execute(accumulator))
+        except RuntimeError:
             return False
 
     def _add(self, task: int, rows: Any, values: Any, handles: list[Any], gradients: Any) -> None:
         handles.pop().remove()
         # A pass that failed on the way leaves its hook to the next.
-        if task == self._torch._C._current_graph_task_id():
+        if task == private.backward_pass():
             gradients[0].index_add_(0, rows, values)
-            self._context.acted(TIED)
+            self._context.outcomes.act(self.name)
+
+
+def _suits(graph: Graph) -> bool:
+    """One that assumes nothing cannot fail where the layer itself would not."""
+    return graph.count("embedding", "linear") == 1 and not graph.count("assume")

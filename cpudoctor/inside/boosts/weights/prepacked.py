@@ -1,53 +1,41 @@
-"""Keeps a second copy of each weight, in the layout that oneDNN's kernels read.
-
-A write through `.data` leaves no trace, so this needs the user's word that weights are frozen.
-Changes that do leave one, such as `load_state_dict`, are still followed.
-"""
+"""Keeps a second copy of each weight, in the layout that oneDNN's kernels read."""
 
 from __future__ import annotations
 
-import weakref
-from typing import Any, Callable
+from typing import Any
 
-from ..base import Context
+from ...tap.torch_compat import private
+from ..base import FROZEN, Boost
+from ..kernels.convolution import Convolution
+from ..kernels.images import ImageNetworks
+from ..kernels.linear import Keep, LinearLayers, Product
 
 
-class Packer:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._kept: dict[int, tuple[Any, Any, Any]] = {}
+class PrepackedWeights(Boost):
+    name = "prepacked-weights"
+    effect = "layers read a copy of their weights in oneDNN's own layout"
+    by_hand = "model = torch.jit.optimize_for_inference(torch.jit.trace(model.eval(), example))"
+    kind = FROZEN
+    needs = ("onednn_linear", "pack_linear", "pack_convolution", "version", "storage_address")
+    sites = (LinearLayers, ImageNetworks)
 
-    def linear(self, source: Any, stored: Any, weight: Any, bias: Any) -> Any:
-        """`weight` is `stored`, or its transpose."""
-        operators = self._context.torch.ops.mkldnn
+    def suits(self, weight: Any) -> bool:
+        return True
+
+    def linear(self, product: Product, keep: Keep) -> Any:
+        source, weight, bias = product
         rows = source.numel() // weight.shape[1]
-        packed = self.kept(
-            stored,
-            (weight.stride(),),
-            lambda: operators._reorder_linear_weight(weight.contiguous(), rows),
-        )
-        return operators._linear_pointwise.default(source, packed, bias, "none", [], "")
+        packed = keep(lambda: private.pack_linear(weight.contiguous(), rows))
+        return private.onednn_linear(source, packed, bias, "none", [], "")
 
-    def kept(self, weight: Any, others: tuple[Any, ...], make: Callable[[], Any]) -> Any:
-        """What `make` gives, until the weight or one of `others` is seen to change."""
-        stamp = [self._stamp(value) for value in (weight, *others)]
-        entry = self._kept.get(id(weight))
-        if entry is None or entry[0] != stamp:
-            self.drop(weight)
-            if not self._context.has_room(weight.numel() * weight.element_size()):
-                raise MemoryError
-            key = id(weight)
-            watch = weakref.ref(weight, lambda _: self._kept.pop(key, None))
-            entry = self._kept[key] = (stamp, make(), watch)
-        return entry[1]
+    def convolve(self, call: Convolution, keep: Keep) -> Any:
+        """None for another size of image than the first, which would need another layout."""
 
-    def holds(self, weight: Any) -> bool:
-        return id(weight) in self._kept
+        def pack() -> tuple[Any, Any, Any]:
+            weight, bias = call.folded()
+            weight = weight.contiguous(memory_format=self._torch.channels_last)
+            packed = private.pack_convolution(weight, *call.settings, call.source.shape)
+            return call.source.shape, packed, bias
 
-    def drop(self, weight: Any) -> None:
-        self._kept.pop(id(weight), None)
-
-    def _stamp(self, value: Any) -> Any:
-        if not isinstance(value, self._context.torch.Tensor):
-            return value
-        return value.data_ptr(), None if value.is_inference() else value._version
+        size, weight, bias = keep(pack)
+        return call.run_onednn(self._torch, weight, bias) if size == call.source.shape else None

@@ -1,0 +1,43 @@
+"""What the boosts did in a run, and why some did nothing."""
+
+from collections.abc import Iterator
+
+from cpudoctor.checks.base import Case, Kind, check
+from cpudoctor.inside.boosts.table import BOOSTS
+from cpudoctor.model.report import Finding
+
+BOOST = Kind(
+    "run.boost",
+    "A boost changed how the program ran, or it stepped aside for the reason given.",
+    "Boosts act only under `run --boost`, a plan that names them, or `cpudoctor.boost(model)`.",
+    "Nothing is wrong. The finding shows how to make the same change in the program itself, or "
+    "what would let the boost act.",
+)
+
+
+@check(BOOST)
+def boosts(case: Case) -> Iterator[Finding]:
+    run = case.snapshot.run
+    if run is None:
+        return
+    for name in run.boosts_that_acted:
+        if boost := BOOSTS.get(name):
+            yield BOOST("info", f"{name}: {boost.effect}", f"by hand: {boost.by_hand}")
+    asides = [
+        seen.figures
+        for seen in run.observations
+        if seen.kind == "boost-aside" and seen.figures["name"] not in run.boosts_that_acted
+    ]
+    settled = {aside["name"] for aside in asides if not aside["provisional"]}
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for aside in asides:
+        if not (aside["provisional"] and aside["name"] in settled):
+            reasons.setdefault((aside["text"], aside["fix"]), []).append(aside["name"])
+    for (reason, fix), names in reasons.items():
+        yield BOOST("info", f"{', '.join(names)} stepped aside: {reason}", "", fix)
+    if run.boosts and not (run.boosts_that_acted or reasons):
+        yield BOOST(
+            "info",
+            "no boost found anything to change",
+            "they look for optimizer steps, large linear layers and convolutional networks",
+        )

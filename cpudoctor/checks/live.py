@@ -1,0 +1,25 @@
+"""The findings that are made from an observation inside a program alone."""
+
+from collections.abc import Iterator
+from typing import cast
+
+from cpudoctor.checks.base import Case, Kind, check
+from cpudoctor.inside.watcher.live import LiveFinding
+from cpudoctor.inside.watcher.table import LIVE_FINDINGS
+from cpudoctor.model.report import Finding, Status
+
+
+def _register(live: type[LiveFinding]) -> None:
+    kind = Kind(live.id, live.meaning, live.matters, live.remedy)
+
+    @check(kind)
+    def found(case: Case) -> Iterator[Finding]:
+        for seen in case.snapshot.run.observations if case.snapshot.run else ():
+            if seen.kind == live.id:
+                at = seen.place.at if seen.place else "an unknown line"
+                for status, *words in live.judge(at, seen.figures):
+                    yield kind(cast(Status, status), *words)
+
+
+for _live in LIVE_FINDINGS:
+    _register(_live)

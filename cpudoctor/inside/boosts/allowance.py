@@ -1,0 +1,58 @@
+"""The time that boosts may spend on races and copies: a share of what the program has run."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+from ..shared import shared
+from ..stack import called_by_user
+
+_SHARE = 0.05
+_LONGEST_START = 20.0
+
+
+class Clock:
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def time(self, kernel: str | None, work: Callable[[], Any]) -> tuple[Any, float]:
+        """The result of the work, and its seconds. `kernel` is its name; None is torch's own."""
+        began = self.now()
+        return work(), self.now() - began
+
+
+class Allowance:
+    """The program's first call, such as one `generate`, must not pay for its imports and loading.
+    So their share is held back until the program has had a result, and calls a model again."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.spent = clock, 0.0
+        # For `tune` and `profile`, which leave this time out: every race runs at its first call.
+        self.at_once = False
+        self._process_began = clock.now() - time.process_time()
+        self._first_call: float | None = None
+        self._start_up: float | None = None
+
+    def model_called(self) -> None:
+        if self._first_call is None:
+            self._first_call = self.clock.now()
+        elif self._start_up is None and called_by_user():
+            self._start_up = min(self._first_call - self._process_began, _LONGEST_START)
+
+    def covers(self, seconds: float) -> bool:
+        running = 0 if self._first_call is None else self.clock.now() - self._first_call
+        return self.at_once or self.spent + seconds <= _SHARE * (running + (self._start_up or 0))
+
+    def charge(self, work: Callable[[], Any]) -> Any:
+        """Does work that plain torch would not have done."""
+        began, before = self.clock.now(), self.spent
+        try:
+            return work()
+        finally:
+            # Parts of it may have been charged already.
+            self.spent = max(self.spent, before + self.clock.now() - began)
+
+
+def allowance() -> Allowance:
+    return shared("allowance", lambda: Allowance(Clock()))

@@ -1,0 +1,63 @@
+"""The graphs of one module: one for each way in which it has been called."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+from ..context import Context
+from ..outcomes import Reason
+from .graph import Graph, Slots
+from .reads import Reads
+from .sandbox import Hooked, Sandbox
+
+# A module that keeps changing is not worth capturing again.
+_MOST_CAPTURES = 6
+HOOKED = Reason("the layers have hooks, or are compiled")
+NO_GRAPH = Reason("the layers are in train mode, or do more than call torch's operators", "", True)
+
+
+class Graphs:
+    def __init__(self, context: Context, suits: Callable[[Graph], bool]) -> None:
+        self._context, self._suits = context, suits
+        # The latest first. A capture that failed is kept too, with its reason if it has one.
+        self._captures: list[tuple[Reads, Graph | Reason | None]] = []
+
+    @property
+    def has_tried(self) -> bool:
+        return bool(self._captures)
+
+    def bind(
+        self, module: Any, arguments: Any, keywords: Any, boosts: Iterable[str]
+    ) -> tuple[Graph | None, Slots]:
+        """The graph of this call with its inputs, if there is one that suits."""
+        found = self._find(module, arguments, keywords)
+        if found is None and len(self._captures) < _MOST_CAPTURES:
+            self._context.allowance.charge(lambda: self._capture(module, arguments, keywords))
+            found = self._find(module, arguments, keywords)
+        outcome, slots = found or (None, {})
+        if isinstance(outcome, Reason):
+            self._context.outcomes.step_aside(boosts, outcome)
+        return (outcome, slots) if isinstance(outcome, Graph) else (None, {})
+
+    def _find(
+        self, module: Any, arguments: Any, keywords: Any
+    ) -> tuple[Graph | Reason | None, Slots] | None:
+        for reads, outcome in self._captures:
+            try:
+                slots = reads.follow(module, arguments, keywords)
+            except Exception:  # such as another thread that is changing the module
+                continue
+            if slots is not None:
+                return outcome, slots
+        return None
+
+    def _capture(self, module: Any, arguments: Any, keywords: Any) -> None:
+        sandbox = Sandbox(self._context.torch, module, arguments, keywords)
+        outcome: Graph | Reason | None
+        try:
+            graph = sandbox.capture()
+            outcome = graph if self._suits(graph) else None
+        except Exception as error:
+            outcome = HOOKED if isinstance(error, Hooked) else NO_GRAPH
+        sandbox.close()
+        self._captures = [(sandbox.reads, outcome), *self._captures]

@@ -1,0 +1,232 @@
+"""Runs a module's Python code on stand-ins for all that it can reach."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import math
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ...tap.torch_compat import private
+from . import reads
+from .graph import Graph
+from .operators import by_keyword, operator_name
+from .reads import ABSENT, ARGUMENTS, KEYWORDS, MODULE, Getter, Reads
+from .values import Number, Opaque, Recorder, Refused, Tensor, own, refuse, stand_in
+
+_BUILTINS = "len range enumerate zip reversed list tuple int float bool min max sum getattr hasattr"
+# These could swallow a refusal, or reach past the stand-ins.
+_REFUSED_CODES = frozenset(
+    """SETUP_FINALLY SETUP_WITH PUSH_EXC_INFO STORE_GLOBAL DELETE_GLOBAL IMPORT_NAME
+    LOAD_BUILD_CLASS""".split()  # noqa: SIM905
+)
+
+
+class Hooked(Refused):
+    pass
+
+
+class Sandbox:
+    """For one call of one module. `reads` also holds what led to a refusal."""
+
+    def __init__(self, torch: Any, module: Any, arguments: Any, keywords: Any) -> None:
+        self._torch, self.reads = torch, Reads(torch)
+        self._recorder = Recorder(torch, self.reads.is_constant)
+        self._real = {MODULE: module, ARGUMENTS: arguments, KEYWORDS: keywords}
+        self._known: dict[Any, Any] = {}
+        # By id: the slot and the stand-in of each module and tensor, so that `is` stays true.
+        self._objects: dict[int, tuple[int, Any]] = {}
+        self._lists: list[tuple[list[Any], list[Any]]] = []
+
+    def capture(self) -> Graph:
+        """Raises any exception at all if the call is not a graph."""
+        self._objects[id(self._real[MODULE])] = (MODULE, stand_in(_Module, box=self, slot=MODULE))
+        self.read(MODULE, reads.attribute, "__class__")
+        arguments, keywords = (
+            {key: self.read(slot, reads.item, key) for key in self.read(slot, reads.names, None)}
+            for slot in (ARGUMENTS, KEYWORDS)
+        )
+        given = [*arguments.values(), *keywords.values()]
+        result = self.call(MODULE, tuple(arguments.values()), keywords)
+        if any(copy != original for copy, original in self._lists):
+            raise Refused
+        tensors = [own(value, "slot") for value in given if type(value) is Tensor]
+        return Graph(self._recorder.nodes, tensors, self._recorder.slots_for(result))
+
+    def close(self) -> None:
+        """The sandbox is in a cycle with its stand-ins, and must not keep tensors alive."""
+        self._real.clear()
+        self._known.clear()
+
+    def read(self, holder: int, getter: Getter, key: Any) -> Any:
+        memo = (holder, getter, (id(key[0]), key[1]) if getter is reads.variable else key)
+        if memo not in self._known:
+            slot, value = self._recorder.new_slot(), getter(self._real[holder], key)
+            self._real[slot] = value
+            self.reads.add(slot, holder, getter, key, value)
+            self._known[memo] = self._stand_in(value, slot, holder)
+        return self._known[memo]
+
+    def call(self, slot: int, arguments: Any, keywords: Any) -> Any:
+        if self.read(slot, reads.has_hooks, None):
+            raise Hooked
+        self.require_stock(slot, "__call__", "__getattr__", "__getattribute__")
+        if private.calls_otherwise(self._real[slot]):
+            raise Refused
+        return self.attribute(slot, "forward")(*arguments, **keywords)
+
+    def attribute(self, slot: int, name: str, above: type | None = None) -> Any:
+        """A property, or a `__getattr__` of the module's own, could do anything."""
+        self.require_stock(slot, "__getattr__", "__getattribute__")
+        declared = [vars(k)[name] for k in type(self._real[slot]).__mro__ if name in vars(k)]
+        if any(hasattr(type(d), "__get__") and type(d) is not FunctionType for d in declared):
+            raise Refused
+        getter, key = (reads.inherited, (above, name)) if above else (reads.attribute, name)
+        value = self.read(slot, getter, key)
+        if value is ABSENT:
+            raise AttributeError(name)
+        return value
+
+    def require_stock(self, slot: int, *names: str) -> None:
+        kind, stock = type(self._real[slot]), self._torch.nn.Module
+        if any(getattr(kind, name, None) is not getattr(stock, name, None) for name in names):
+            raise Refused
+
+    def children(self, slot: int, method: str) -> Any:
+        """As the container of torch's whose `method` the module has."""
+        nn, kind = self._torch.nn, type(self._real[slot])
+        for container in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
+            if getattr(kind, method, None) is getattr(container, method):
+                names = self.read(slot, reads.child_names, None)
+                found = {name: self.read(slot, reads.child, name) for name in names}
+                return found if container is nn.ModuleDict else list(found.values())
+        raise Refused
+
+    def is_true(self, slot: int) -> bool:
+        self.require_stock(slot, "__bool__")
+        return not hasattr(self._real[slot], "__len__") or bool(self.children(slot, "__len__"))
+
+    def _stand_in(self, value: Any, slot: int, holder: int) -> Any:
+        torch, kind = self._torch, type(value)
+        if value is ABSENT or self.reads.is_constant(value):
+            if kind is list:
+                self._lists.append((list(value), value))
+                return self._lists[-1][0]
+            return value
+        if id(value) in self._objects:
+            self.reads.add_same(slot, self._objects[id(value)][0])
+        elif kind in (torch.Tensor, torch.nn.Parameter):
+            self._objects[id(value)] = (slot, self._recorder.tensor(slot, value.shape))
+        elif issubclass(kind, torch.nn.Module):
+            self._objects[id(value)] = (slot, stand_in(_Module, box=self, slot=slot))
+        elif kind is ModuleType:
+            return stand_in(_Namespace, box=self, variables=vars(value))
+        elif kind is MethodType and value.__self__ is self._real[holder]:
+            this = self._objects[id(value.__self__)][1]
+            return stand_in(_Function, call=functools.partial(self._run, value.__func__, this))
+        elif kind in (FunctionType, BuiltinFunctionType):
+            return stand_in(_Function, call=self._function(value))
+        else:
+            return stand_in(_TensorClass if value is torch.Tensor else Opaque)
+        return self._objects[id(value)][1]
+
+    def _function(self, function: Any) -> Any:
+        name, record = operator_name(self._torch, function), self._recorder.operator
+        if name:
+            return lambda *given, **more: record(name, function, *by_keyword(function, given, more))
+        if function is private.get("assertion"):
+            return lambda condition, message: None if condition else refuse()
+        if function is getattr(math, function.__name__, None):
+            return function
+        return functools.partial(self._run, function)
+
+    def _run(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        code, defaults = function.__code__, function.__defaults__ or ()
+        given = (*defaults, *(function.__kwdefaults__ or {}).values())
+        # The one variable of a closure that cannot change is the class, which super() uses.
+        if set(code.co_freevars) - {"__class__"} or "__class__" in code.co_names:
+            raise Refused
+        if not self.reads.is_constant(given) or list in map(type, given):
+            raise Refused
+        variables: dict[str, Any] = {"__builtins__": {}}
+        for name in _globals_of(code):
+            value = self.read(MODULE, reads.variable, (function.__globals__, name))
+            variables[name] = (
+                _builtin(self, name, function, arguments) if value is ABSENT else value
+            )
+        copy = FunctionType(code, variables, None, defaults, function.__closure__)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy(*arguments, **keywords)
+
+
+def _builtin(box: Sandbox, name: str, function: Any, arguments: Any) -> Any:
+    if name == "super" and function.__closure__ and type(arguments[0]) is _Module:
+        above, slot = function.__closure__[0].cell_contents, own(arguments[0], "slot")
+        return lambda: stand_in(_Module, box=box, slot=slot, above=above)
+    if name == "isinstance":
+        return _isinstance
+    return getattr(builtins, name) if name in _BUILTINS.split() else stand_in(Opaque)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    kinds = kinds if type(kinds) is tuple else (kinds,)
+    if any(type(kind) not in (type, _TensorClass) for kind in kinds) or type(value) is Number:
+        raise Refused
+    if type(value) is Tensor:
+        return _TensorClass in map(type, kinds)
+    if issubclass(type(value), Opaque):
+        raise Refused
+    return isinstance(value, tuple(kind for kind in kinds if type(kind) is type))
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_of(code: CodeType) -> tuple[str, ...]:
+    steps = list(dis.get_instructions(code))
+    if any(step.opname in _REFUSED_CODES for step in steps):
+        raise Refused
+    inner = [name for c in code.co_consts if type(c) is CodeType for name in _globals_of(c)]
+    return tuple({*inner, *(step.argval for step in steps if step.opname == "LOAD_GLOBAL")})
+
+
+class _TensorClass(Opaque):
+    pass
+
+
+class _Function(Opaque):
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return own(self, "call")(*arguments, **keywords)
+
+
+class _Namespace(Opaque):
+    """A Python module, such as torch.nn.functional."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = own(self, "box").read(MODULE, reads.variable, (own(self, "variables"), name))
+        return refuse() if value is ABSENT else value
+
+
+class _Module(Opaque):
+    # For the stand-in that super() gives: the class after which the search begins.
+    above: type | None = None
+
+    def __getattribute__(self, name: str) -> Any:
+        return own(self, "box").attribute(own(self, "slot"), name, own(self, "above"))
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return own(self, "box").call(own(self, "slot"), arguments, keywords)
+
+    def __bool__(self) -> Any:
+        return own(self, "box").is_true(own(self, "slot"))
+
+    def __iter__(self) -> Any:
+        return iter(own(self, "box").children(own(self, "slot"), "__iter__"))
+
+    def __len__(self) -> int:
+        return len(own(self, "box").children(own(self, "slot"), "__len__"))
+
+    def __getitem__(self, key: Any) -> Any:
+        # A slice would be a new container.
+        children = own(self, "box").children(own(self, "slot"), "__getitem__")
+        return children[key] if type(key) in (int, str) else refuse()

@@ -1,0 +1,88 @@
+"""What every boost is given, and when all of them must step aside."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from ..tap.torch_compat import private
+from . import outcomes as why
+from .allowance import Allowance
+from .outcomes import Outcomes, Reason
+from .weights.store import Store
+
+
+class Context:
+    needs = (
+        *("own_weights", "children", "hooks", "global_hooks", "call_with_hooks", "tracing_state"),
+        *("in_func_transform", "in_forward_ad", "function_modes", "dispatch_modes", "device_mode"),
+    )
+
+    def __init__(
+        self, torch: Any, allowance: Allowance, outcomes: Outcomes, covers: Callable[..., bool]
+    ) -> None:
+        """`covers(boost, weights)` tells whether the boost is on for any of these weights."""
+        self.torch, self.allowance, self.outcomes, self.covers = torch, allowance, outcomes, covers
+        self.store = Store(allowance)
+        newer = hasattr(torch, "get_autocast_dtype")
+        on_cpu = functools.partial(torch.is_autocast_enabled, "cpu")
+        self._autocast = on_cpu if newer else torch.is_autocast_cpu_enabled
+        self._exporting = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+        self._tensors = (torch.Tensor, torch.nn.Parameter)
+
+    def is_plain(self, tensor: Any) -> bool:
+        """A dense float32 tensor on the CPU, and no stand-in or subclass."""
+        return bool(
+            type(tensor) in self._tensors
+            and tensor.dtype is self.torch.float32
+            and tensor.is_cpu
+            and tensor.layout is self.torch.strided
+            and not tensor.is_nested
+        )
+
+    def unfit(self, what: str, tensor: Any) -> Reason | None:
+        """Why the tensor is not plain. `what` is a plural, such as "weights"."""
+        if self.is_plain(tensor):
+            return None
+        if type(tensor) in self._tensors and not tensor.is_cpu:
+            return Reason(f"the {what} are not on the CPU")
+        if type(tensor) in self._tensors and tensor.dtype is not self.torch.float32:
+            return Reason(f"the {what} are {str(tensor.dtype).rpartition('.')[2]}, not float32")
+        return Reason(f"the {what} are not ordinary dense tensors")
+
+    def watched(self) -> Reason | None:
+        """Whether something records or rewrites the operators, and must see the program's own."""
+        transformed = private.in_func_transform() or private.in_forward_ad()
+        if transformed or private.tracing_state() or self._exporting():
+            return why.CAPTURING
+        for mode in (*private.dispatch_modes(), *private.function_modes()):
+            if not hasattr(mode, "only_observes") and type(mode) is not private.device_mode:
+                return why.MODE
+        return None
+
+    def obstacle(self) -> Reason | None:
+        """Also where the user has asked for particular kernels, types or reproducible bits."""
+        if self._autocast():
+            return why.AUTOCAST
+        if self.torch.are_deterministic_algorithms_enabled():
+            return why.DETERMINISTIC
+        return self.watched()
+
+    def inference_obstacle(self, source: Any, weight: Any) -> Reason | None:
+        """For oneDNN's kernels, which have no gradient."""
+        if self.torch.is_grad_enabled():
+            return why.GRADIENTS
+        if not self.torch.backends.mkldnn.enabled:
+            return why.NO_ONEDNN
+        return self.obstacle() or self.unfit("weights", weight) or self.unfit("inputs", source)
+
+
+def has_usual_strides(tensor: Any) -> bool:
+    """Stricter than `is_contiguous`, which ignores dimensions of size 1. torch does not ignore
+    them when it chooses the layout of a result."""
+    expected = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
+        if stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,135 @@
+"""Races a channels-last run of each convolutional network, or of its parts, against torch's."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any, Callable
+
+from ...tap.torch_compat import private
+from ..base import FROZEN, Handler, Site
+from ..capture.graph import Graph, Slots
+from ..capture.graphs import Graphs
+from ..context import Context, has_usual_strides
+from ..outcomes import Reason
+from ..race import Call, Race
+from .convolution import Convolution
+from .image_pass import ImagePass
+
+_SMALLEST_INPUT = 1 << 14
+_LIVE, _PACKED = "live weights", "packed weights"
+_OWN_LAYOUT = Reason("the images have a layout of their own, such as channels-last already")
+
+
+class _Thread(threading.local):
+    # Within a network that has its own race, the parts must run as in plain torch.
+    racing = False
+
+
+class _Network:
+    """What is known of one module."""
+
+    def __init__(self, context: Context, boosts: list[Any]) -> None:
+        self.boosts, self.names = boosts, [boost.name for boost in boosts]
+        self.folder = next((boost for boost in boosts if hasattr(boost, "pairs")), None)
+        self.packer: Any = next((boost for boost in boosts if boost.kind == FROZEN), None)
+        # With fewer operators, the changes of layout at both ends cost more than is gained.
+        self.graphs = Graphs(context, lambda g: g.count("conv2d") > 0 and g.count() >= 3)
+        # For each rough size of input and count of threads: a race, and the graph that is in it.
+        self.races: dict[Any, Race] = {}
+        self.raced: dict[Any, Graph] = {}
+        self.norms: dict[Graph, Any] = {}
+
+
+class ImageNetworks(Site):
+    """Its boosts may have `pairs(graph)` to fold batch norms, or `convolve(call, keep)`."""
+
+    needs = ("onednn_convolution",)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._thread = _Thread()
+
+    def handler(self, module: Any, boosts: list[Any]) -> Handler | None:
+        if not private.children(module) or self._first_weight(module) is None:
+            return None
+        return functools.partial(self._call, _Network(self._context, boosts))
+
+    def _first_weight(self, module: Any) -> Any:
+        kind = self._torch.nn.Conv2d
+        layers = (part for part in module.modules() if isinstance(part, kind))
+        return next((private.own_weights(layer).get("weight") for layer in layers), None)
+
+    def _call(
+        self, network: _Network, plain: Any, module: Any, arguments: Any, keywords: Any
+    ) -> Any:
+        context, torch = self._context, self._torch
+        source: Any = next(iter((*arguments, *keywords.values())), None)
+        if self._thread.racing or type(source) is not torch.Tensor or source.dim() != 4:
+            return plain()
+        # It takes a search, and with a plain input it is checked at each convolution.
+        weight = source if context.is_plain(source) else self._first_weight(module)
+        obstacle = context.inference_obstacle(source, weight)
+        if obstacle or not has_usual_strides(source):
+            context.outcomes.step_aside(network.names, obstacle or _OWN_LAYOUT)
+            return plain()
+        if source.numel() < _SMALLEST_INPUT:
+            return plain()
+        key = (source.numel().bit_length(), torch.get_num_threads())
+        race = network.races.get(key)
+        if race is None:
+            race = network.races[key] = self._race(network)
+            if not context.allowance.at_once:
+                return race.watch(plain)
+        # Where a network cannot be captured or run as a whole, its parts get their own chance.
+        if race.is_lost:
+            return plain() if race.had_errors else self._alone(plain)
+        if not network.graphs.has_tried and not context.allowance.covers(0):
+            return self._alone(plain)
+        graph, slots = network.graphs.bind(module, arguments, keywords, network.names)
+        if graph is None:
+            return plain()
+        if network.raced.setdefault(key, graph) is not graph:
+            # The network has changed, so its result has to be checked again.
+            for name in (_LIVE, _PACKED):
+                context.store.release((race, name))
+            race, network.raced[key] = self._race(network), graph
+            network.races[key] = race
+        usual = functools.partial(self._alone, plain)
+        if race.is_idle:
+            return race.watch(usual)
+        kernel = functools.partial(self._run, network, race, graph, slots)
+        return race.run(Call(usual, kernel, source))
+
+    def _race(self, network: _Network) -> Race:
+        live = [name for name in network.names if not network.packer or name != network.packer.name]
+        challengers = {_LIVE: live, _PACKED: network.names * bool(network.packer)}
+        return Race(self._context, {name: boosts for name, boosts in challengers.items() if boosts})
+
+    def _alone(self, plain: Callable[[], Any]) -> Any:
+        self._thread.racing = True
+        try:
+            return plain()
+        finally:
+            self._thread.racing = False
+
+    def _run(self, network: _Network, race: Race, graph: Graph, slots: Slots, name: str) -> Any:
+        store = self._context.store
+        if graph not in network.norms:
+            network.norms[graph] = network.folder.pairs(graph) if network.folder else {}
+
+        def packed(slot: int, call: Convolution) -> Any:
+            if type(call.weight) is not self._torch.nn.Parameter:
+                return None
+            sources = (*call[1:7], *(call.norm or ()))
+            keep = functools.partial(store.copy, network, (graph, slot), (race, name), sources)
+            return network.packer.convolve(call, keep)
+
+        run = ImagePass(self._context, network.norms[graph], packed if name == _PACKED else None)
+        result = run.run(graph, slots)
+        if race.has_won(name):
+            idle = [network.folder] * (not run.has_folded) + [network.packer] * (not run.has_packed)
+            for boost in network.boosts:
+                if boost not in idle:
+                    self._context.outcomes.act(boost.name)
+        return result

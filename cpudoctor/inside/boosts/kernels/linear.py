@@ -1,0 +1,116 @@
+"""Races the boosts' kernels in layers that multiply by a large weight, whatever their class."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, NamedTuple
+
+from ...tap.torch_compat import private
+from ..base import Handler, Site
+from ..capture.graph import Node, Slots
+from ..capture.graphs import Graphs
+from ..context import Context
+from ..outcomes import Declined
+from ..race import Call, Race
+
+# oneDNN takes tens of microseconds to start.
+_SMALLEST_WEIGHT = 1 << 16
+_MOST_RACES = 10_000
+# Gives the stored result of a function that copies the weight.
+Keep = Callable[[Callable[[], Any]], Any]
+
+
+class Product(NamedTuple):
+    """The arguments of `linear`."""
+
+    source: Any
+    weight: Any
+    bias: Any
+
+
+class LinearLayers(Site):
+    """Its boosts have `suits(weight)` and `linear(product, keep)`."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # Layers of one shape share a race, which so ends within a few calls of the model.
+        self._races: dict[Any, Race] = {}
+
+    def handler(self, module: Any, boosts: list[Any]) -> Handler | None:
+        nn, weight = self._torch.nn, private.own_weights(module).get("weight")
+        if type(weight) is not nn.Parameter or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            return None
+        if weight.dim() != 2 or weight.numel() < _SMALLEST_WEIGHT:
+            return None
+        graphs = Graphs(self._context, lambda graph: graph.count("linear", "addmm") == 1)
+        return functools.partial(self._call, graphs, {boost.name: boost for boost in boosts})
+
+    def _call(
+        self,
+        graphs: Graphs,
+        boosts: dict[str, Any],
+        plain: Callable[[], Any],
+        module: Any,
+        arguments: Any,
+        keywords: Any,
+    ) -> Any:
+        if not arguments:
+            return plain()
+        context, source = self._context, arguments[0]
+        weight = private.own_weights(module).get("weight")
+        obstacle = context.inference_obstacle(source, weight)
+        if obstacle:
+            context.outcomes.step_aside(boosts, obstacle)
+            return plain()
+        race = self._race(module, boosts, source, weight)
+        if race is None or race.is_idle:
+            return race.watch(plain) if race else plain()
+        graph, slots = graphs.bind(module, arguments, keywords, boosts)
+        if graph is None:
+            return plain()
+
+        def kernel(name: str) -> Any:
+            keep = functools.partial(context.store.copy, graphs, name, (race, name))
+            result = graph.run(slots, functools.partial(self._step, boosts[name], keep))
+            if race.has_won(name):
+                context.outcomes.act(name)
+            return result
+
+        return race.run(Call(plain, kernel, source))
+
+    def _race(self, module: Any, boosts: dict[str, Any], source: Any, weight: Any) -> Race | None:
+        names = tuple([name for name, boost in boosts.items() if boost.suits(weight)])
+        size, threads = source.numel().bit_length(), self._torch.get_num_threads()
+        key = (type(module), names, weight.shape, weight.stride(), size, threads)
+        if key not in self._races and size and len(self._races) < _MOST_RACES:
+            self._races.setdefault(key, Race(self._context, {name: [name] for name in names}))
+        return self._races.get(key)
+
+    def _step(self, boost: Any, keep: Any, node: Node, slots: Slots) -> Any:
+        if node.name not in ("linear", "addmm"):
+            return node.evaluate(slots)
+        product = self._product(node, slots)
+        if product is None:
+            raise Declined
+        return boost.linear(product, functools.partial(keep, [product.weight]))
+
+    def _product(self, node: Node, slots: Slots) -> Product | None:
+        """Only the plain kind. Leave invalid arguments to torch's own errors."""
+        operands, keywords = node.operands(slots)
+        if keywords or len(operands) < 2:
+            return None
+        transposed = node.name == "addmm"
+        ordered: Any = (*operands[1:], operands[0]) if transposed else (*operands, None)
+        source, weight, bias = ordered[:3]
+        given = (source, weight) if bias is None else (source, weight, bias)
+        if not all(map(self._context.is_plain, given)) or weight.dim() != 2:
+            return None
+        # A weight that is computed on the way is no weight to keep.
+        if type(weight) is not self._torch.nn.Parameter or not weight.is_contiguous():
+            return None
+        weight = weight.t() if transposed else weight
+        dimensions = source.dim() == 2 or (source.dim() > 2 and not transposed)
+        fits = dimensions and source.shape[-1] == weight.shape[1]
+        if bias is not None:
+            fits = fits and bias.shape == weight.shape[:1] and bias.is_contiguous()
+        return Product(source, weight, bias) if fits else None

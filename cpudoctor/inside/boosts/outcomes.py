@@ -1,0 +1,64 @@
+"""Which boosts acted in this process, and why others stepped aside."""
+
+from __future__ import annotations
+
+from typing import Iterable, NamedTuple
+
+from ..observation import observe
+from ..shared import shared
+
+
+class Reason(NamedTuple):
+    text: str
+    fix: str = ""
+    # It is worth telling only if the boost has no other reason.
+    provisional: bool = False
+
+
+GRADIENTS = Reason(
+    "gradients are on", "if this is inference, call the model under torch.inference_mode()"
+)
+AUTOCAST = Reason("autocast is on")
+CAPTURING = Reason("the model is being traced, exported or transformed by torch.func")
+MODE = Reason("a torch function mode or dispatch mode is active")
+DETERMINISTIC = Reason("deterministic algorithms are on")
+NO_ONEDNN = Reason("oneDNN is off (torch.backends.mkldnn)")
+CHECKPOINTING = Reason("activation checkpointing or saved-tensor hooks are on")
+NOT_FROZEN = Reason(
+    "a copy of a weight would miss changes to it",
+    "if the weights never change, add --frozen-weights",
+)
+NO_MEMORY = Reason("there is too little free memory for a copy of the weights")
+FORKED = Reason("each forked worker would make its own copy of the weights")
+NO_GAIN = Reason("torch's own kernel was as fast on this CPU")
+WRONG = Reason("the other kernel failed or gave a different result")
+NO_TIME = Reason("the program was too short to try other kernels in 5% of its time", "", True)
+NO_EVIDENCE = Reason("there were only zeros, NaN or infinity to check the other kernel with")
+
+
+class Declined(Exception):
+    """A kernel leaves this call to torch. With a reason, it leaves the race."""
+
+    def __init__(self, reason: Reason | None = None) -> None:
+        self.reason = reason
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        self.acted: set[str] = set()
+        self.reasons: set[tuple[str, Reason]] = set()
+
+    def act(self, name: str) -> None:
+        if name not in self.acted:
+            self.acted.add(name)
+            observe("boost", name=name)
+
+    def step_aside(self, names: Iterable[str], reason: Reason) -> None:
+        for name in names:
+            if (name, reason) not in self.reasons and name not in self.acted:
+                self.reasons.add((name, reason))
+                observe("boost-aside", name=name, **reason._asdict())
+
+
+def outcomes() -> Outcomes:
+    return shared("outcomes", Outcomes)

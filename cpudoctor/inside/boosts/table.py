@@ -1,0 +1,43 @@
+"""The boosts. Where several handle one call, the earlier one is further out."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from .base import EXACT, FROZEN, Boost
+from .bf16 import Bf16
+from .compiled import Compile
+from .kernels.channels_last import ChannelsLast
+from .kernels.fold_batchnorm import FoldBatchnorm
+from .kernels.fused_gelu import FusedGelu
+from .kernels.fused_optimizer import FusedOptimizer
+from .kernels.onednn_linear import OnednnLinear
+from .kernels.tied_embedding import TiedEmbedding
+from .weights.aligned import AlignedWeights
+from .weights.prepacked import PrepackedWeights
+
+_TABLE: tuple[type[Boost], ...] = (
+    Bf16,
+    Compile,
+    FusedOptimizer,
+    OnednnLinear,
+    ChannelsLast,
+    FoldBatchnorm,
+    TiedEmbedding,
+    FusedGelu,
+    AlignedWeights,
+    PrepackedWeights,
+)
+BOOSTS = {boost.name: boost for boost in _TABLE}
+
+
+def chosen(boost: bool, frozen: bool) -> tuple[str, ...]:
+    """By the flags --boost and --frozen-weights."""
+    kinds = (EXACT, FROZEN) if frozen else (EXACT,) if boost else ()
+    return tuple(b.name for b in _TABLE if b.kind in kinds and not b.needs_tuning)
+
+
+def implies_frozen(names: Iterable[str]) -> bool:
+    """Only --frozen-weights has ever put this boost into a plan. The same is not true of
+    aligned-weights, which plans without that promise may name."""
+    return PrepackedWeights.name in names

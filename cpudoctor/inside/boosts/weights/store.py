@@ -1,0 +1,101 @@
+"""Every second copy of a weight, under one budget of bytes.
+
+It refers to no tensor of the program's, not even weakly, which would break `swap_tensors`.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from importlib import import_module
+from typing import Any, Callable, Hashable, Iterable
+
+from ....core.machine.detect import read_ram
+from ....core.machine.host import Host
+from ...tap.torch_compat import private
+from .. import outcomes as why
+from ..allowance import Allowance
+
+# The copies get half of what is free beyond this, within the cgroup's limit.
+_RESERVE = 256 << 20
+
+
+class _Copy:
+    def __init__(self, value: Any, size: int, stamp: list[Any], originals: list[Any]) -> None:
+        self.value, self.size, self.stamp = value, size, stamp
+        self.users: set[Hashable] = set()
+        # While these last, no other storage can have the address that is in the stamp.
+        reference = import_module("torch.multiprocessing.reductions").StorageWeakRef
+        self._storages = [reference(tensor.untyped_storage()) for tensor in originals]
+
+
+class Store:
+    def __init__(self, allowance: Allowance, host: Host | None = None) -> None:
+        self._allowance, self._host, self._pid = allowance, host, os.getpid()
+        self._copies: weakref.WeakKeyDictionary[Any, dict[Hashable, _Copy]]
+        self._copies = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+        self.made = 0
+
+    @property
+    def size(self) -> int:
+        return sum(copy.size for _, _, copy in self._all())
+
+    def copy(
+        self,
+        owner: Any,
+        key: Hashable,
+        user: Hashable,
+        sources: Iterable[Any],
+        make: Callable[[], Any],
+    ) -> Any:
+        """What `make` gives, until a tensor or setting among `sources` is seen to change. The
+        first is the weight. The copy lasts until its owner goes or all its users release it."""
+        sources = list(sources)
+        stamp = [_stamp(source) for source in sources]
+        copy = self._copies.get(owner, {}).get(key)
+        if copy is None or copy.stamp != stamp:
+            if os.getpid() != self._pid:
+                raise why.Declined(why.FORKED)
+            with self._lock:
+                copy = self._allowance.charge(lambda: self._make(owner, key, sources, stamp, make))
+        copy.users.add(user)
+        return copy.value
+
+    def release(self, user: Hashable) -> None:
+        for copies, key, copy in self._all():
+            if user in copy.users:
+                copy.users.discard(user)
+                if not copy.users:
+                    copies.pop(key, None)
+
+    def _make(
+        self, owner: Any, key: Hashable, sources: list[Any], stamp: Any, make: Callable[[], Any]
+    ) -> _Copy:
+        copies = self._copies.setdefault(owner, {})
+        # Another thread may have made it while this one waited.
+        copy = copies.pop(key, None)
+        if copy is None or copy.stamp != stamp:
+            del copy
+            size, held = sources[0].numel() * sources[0].element_size(), self.size
+            headroom = read_ram(self._host or Host()).headroom
+            if headroom is None or held + size > (held + headroom - _RESERVE) // 2:
+                raise why.Declined(why.NO_MEMORY)
+            copy = _Copy(make(), size, stamp, [s for s in sources if hasattr(s, "untyped_storage")])
+            self.made += 1
+        copies[key] = copy
+        return copy
+
+    def _all(self) -> list[tuple[dict[Hashable, _Copy], Hashable, _Copy]]:
+        owners = [reference() for reference in self._copies.keyrefs()]
+        tables = [self._copies[owner] for owner in owners if owner is not None]
+        return [(copies, key, copy) for copies in tables for key, copy in list(copies.items())]
+
+
+def _stamp(value: Any) -> Any:
+    if not hasattr(value, "untyped_storage"):
+        return value
+    version = None if value.is_inference() else private.version(value)
+    address = private.storage_address(value.untyped_storage())
+    return address, value.data_ptr(), value.shape, value.stride(), version

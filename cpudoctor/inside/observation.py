@@ -1,0 +1,39 @@
+"""The one event that goes from a process to `run`: a line of JSON in a file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from typing import Any
+
+from .shared import shared
+
+_MOST_EVENTS = 200
+
+
+def observe(kind: str, place: dict[str, Any] | None = None, **figures: Any) -> None:
+    """Sends an observation, unless this process has sent the same one or too many others."""
+    sent: set[str] = shared("observations", set)
+    key = json.dumps([kind, place, figures])
+    if key not in sent and len(sent) < _MOST_EVENTS:
+        sent.add(key)
+        send(kind, place, **figures)
+
+
+def send(kind: str, place: dict[str, Any] | None = None, **figures: Any) -> None:
+    """For callers that limit their own events. Outside `run` it does nothing."""
+    path = getattr(sys, "_cpudoctor_events", None)
+    if path:
+        event = {"kind": kind, "place": place, "figures": figures, "pid": os.getpid()}
+        # Opened each time, since programs close descriptors that are not theirs.
+        with contextlib.suppress(OSError), open(
+            os.open(path, os.O_WRONLY | os.O_APPEND), "ab"
+        ) as file:
+            file.write(json.dumps(event).encode() + b"\n")
+
+
+def switched_off(part: str, error: BaseException) -> None:
+    """Tells `run` that a part of cpudoctor could not be set up in this process."""
+    observe("switched-off", part=part, reason=" ".join(str(error).split())[:300] or repr(error))

@@ -1,0 +1,180 @@
+"""Every private name of torch that cpudoctor uses. Each is looked up once, when first needed.
+
+`private.NAME` gives an entry of the table below, and raises Missing if this torch lacks it.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, Callable
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Missing(Exception):
+    pass
+
+
+def _fields(example: Any, *names: str) -> Any:
+    """Reads these attributes from an object of the example's kind."""
+    read = attrgetter(*names)
+    read(example)
+    return read
+
+
+def _place(owner: Any, name: str) -> dict[str, Any]:
+    """For the tap."""
+    getattr(owner, name)
+    return {"owner": owner, "name": name}
+
+
+def _optional(name: str) -> Callable[[Any], Any]:
+    return lambda _: lambda value: getattr(value, name, None)
+
+
+def _stack(length: Callable[[], int], at: Callable[[int], Any]) -> Callable[[], list[Any]]:
+    return lambda: [at(index) for index in range(length())]
+
+
+def _forward_ad(torch: Any) -> Callable[[], bool]:
+    module = torch.autograd.forward_ad
+    level = _fields(module, "_current_level")
+    return lambda: bool(level(module) >= 0)
+
+
+def _global_hooks(torch: Any) -> Callable[[], Any]:
+    module = torch.nn.modules.module
+    read = _fields(module, *("_global" + name for name in _HOOKS))
+    return lambda: read(module)
+
+
+def _never_compile(torch: Any) -> Callable[[Any, bool], None]:
+    """As torch.compiler.disable, but with no wrapper and without importing the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        skip_code = frames.skip_code
+        return lambda function, nor_its_calls: skip_code(function.__code__)
+    strategy, action = frames._FrameExecStrategy, frames._FrameAction
+    return lambda function, nor_its_calls: frames.set_code_exec_strategy(
+        function.__code__, strategy(action.SKIP, action.SKIP if nor_its_calls else action.DEFAULT)
+    )
+
+
+def _graphs_compiled() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def _observing_mode(torch: Any) -> Any:
+    members = {
+        "supports_higher_order_operators": True,
+        # Or torch.compile would fall back to eager.
+        "ignore_compile_internals": classmethod(lambda _: True),
+        # That wrapper imports the compiler, and is slow.
+        "_should_skip_dynamo": classmethod(lambda _: False),
+    }
+    base = private.dispatch_mode
+    return lambda name, **more: type(name, (base,), {**members, **more})()
+
+
+_NAMES: dict[str, Callable[[Any], Any]] = {
+    # Modules.
+    "own_weights": lambda torch: _fields(torch.nn.Module(), "_parameters"),
+    "children": lambda torch: _fields(torch.nn.Module(), "_modules"),
+    "hooks": lambda torch: _fields(torch.nn.Module(), *_HOOKS),
+    "global_hooks": _global_hooks,
+    "call_with_hooks": lambda torch: torch.nn.Module._call_impl,
+    "calls_otherwise": lambda _: (
+        lambda m: getattr(m._call_impl, "__func__", None) is not private.call_with_hooks
+    ),
+    "is_compiled": lambda _: (
+        lambda m: "_orig_mod" in m._modules or bool(vars(m).get("_compiled_call_impl"))
+    ),
+    "is_quantized": lambda _: (
+        lambda m: "_packed_params" in m._modules or "_packed_params" in vars(m)
+    ),
+    "assertion": lambda torch: torch._assert,
+    # Tensors.
+    "version": lambda torch: _fields(torch.Tensor, "_version"),
+    "storage_address": lambda torch: _fields(torch.UntypedStorage, "_cdata"),
+    "gradient_hooks": lambda torch: _fields(torch.Tensor, "_backward_hooks"),
+    "nested_sizes": lambda torch: torch.Tensor._nested_tensor_size,
+    # What the program has switched on.
+    "tracing_state": lambda torch: torch._C._get_tracing_state,
+    "in_func_transform": lambda torch: torch._C._are_functorch_transforms_active,
+    "in_forward_ad": _forward_ad,
+    "saved_tensor_hooks": lambda torch: torch._C._autograd._top_saved_tensors_default_hooks,
+    "autocast_enabled": _optional("_enabled"),
+    "function_modes": lambda torch: _stack(
+        torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+    ),
+    "device_mode": lambda _: import_module("torch.utils._device").DeviceContext,
+    # Dispatch modes and operators.
+    "dispatch_modes": lambda torch: _stack(
+        torch._C._len_torch_dispatch_stack, torch._C._get_dispatch_stack_at
+    ),
+    "dispatch_mode": lambda _: import_module("torch.utils._python_dispatch").TorchDispatchMode,
+    "observing_mode": _observing_mode,
+    "push_mode": lambda torch: torch._C._push_on_torch_dispatch_stack,
+    "pop_mode": lambda _: import_module("torch.utils._python_dispatch")._pop_mode,
+    "composite_key": lambda torch: torch._C.DispatchKey.CompositeImplicitAutograd,
+    "has_kernel": lambda torch: torch._C._dispatch_has_kernel_for_dispatch_key,
+    "schema": _optional("_schema"),
+    "bare_operator": _optional("_op"),
+    "call_for_key": _optional("_op_dk"),
+    # Autograd.
+    "backward_pass": lambda torch: torch._C._current_graph_task_id,
+    "will_execute": lambda torch: torch._C._will_engine_execute_node,
+    "current_node": lambda torch: torch._C._current_autograd_node,
+    "next_node_number": lambda torch: torch._C._autograd._get_sequence_nr,
+    "node_number": _optional("_sequence_nr"),
+    # The compiler.
+    "is_compiling": lambda torch: torch._utils.is_compiling,
+    "compiler_callback": lambda torch: torch._C._dynamo.eval_frame.get_eval_frame_callback,
+    "never_compile": _never_compile,
+    "graphs_compiled": lambda _: _graphs_compiled,
+    "backend_failed": lambda _: import_module("torch._dynamo.exc").BackendCompilerFailed,
+    # DataLoader.
+    "loader_iterator": lambda torch: torch.utils.data.dataloader._BaseDataLoaderIter,
+    "loader_dataset": _optional("_dataset"),
+    "loader_workers": _optional("_num_workers"),
+    "worker_loop": lambda torch: _place(torch.utils.data._utils.worker, "_worker_loop"),
+    # oneDNN.
+    "onednn_linear": lambda torch: torch.ops.mkldnn._linear_pointwise.default,
+    "onednn_convolution": lambda torch: torch.ops.mkldnn._convolution_pointwise.default,
+    "pack_linear": lambda torch: torch.ops.mkldnn._reorder_linear_weight,
+    "pack_convolution": lambda torch: torch.ops.mkldnn._reorder_convolution_weight,
+    "onednn_has_bf16": lambda torch: torch.ops.mkldnn._is_mkldnn_bf16_supported,
+}
+
+
+class _Private:
+    def __getattr__(self, name: str) -> Any:
+        if name not in _NAMES:
+            raise AttributeError(name)
+        torch = sys.modules["torch"]
+        try:
+            found = _NAMES[name](torch)
+        except (AttributeError, ImportError, RuntimeError) as error:
+            raise Missing(
+                f"torch {torch.__version__} lacks a part that it needs ({error})"
+            ) from None
+        setattr(self, name, found)
+        return found
+
+    def require(self, *names: str) -> None:
+        """So that a user fails while it is set up, and not in the program's calls."""
+        for name in names:
+            getattr(self, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """For what a user can do without."""
+        try:
+            return getattr(self, name)
+        except Missing:
+            return default
+
+
+private: _Private = _Private()

@@ -1,0 +1,1 @@
+"""Lines of the user's program that make it slow, one file each."""

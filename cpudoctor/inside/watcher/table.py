@@ -1,0 +1,8 @@
+"""The live findings."""
+
+from __future__ import annotations
+
+from .habits.garbage import GarbageCollection
+from .live import LiveFinding
+
+LIVE_FINDINGS: tuple[type[LiveFinding], ...] = (GarbageCollection,)
