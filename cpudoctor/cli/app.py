@@ -44,7 +44,11 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Finds out why PyTorch is slow on a CPU, and writes the fix. Start with: cpudoctor check"""
+    """Find out why PyTorch is slow on a CPU, and speed it up. Start with: cpudoctor check
+
+    A "plan" is the thread count and environment variables that cpudoctor recommends for this
+    machine. `run`, `emit-env` and `hook` apply it; `tune` searches for a faster one.
+    """
     if version or context.invoked_subcommand is None:
         console.show((f"cpudoctor {__version__}" if version else context.get_help()) + "\n")
         raise typer.Exit(0 if version else 2)
@@ -61,24 +65,49 @@ def check(
     skip: Skip = None,
     python: PythonExe = None,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="How long torch, or a late rank, may take.")
+        float,
+        Option(
+            metavar="SECONDS",
+            help="Time limit for importing torch, and for waiting on other ranks.",
+        ),
     ] = 30,
     all_ranks: Annotated[
         bool, Option("--all-ranks", help="Under torchrun, srun or mpirun: report on every rank.")
     ] = False,
     sysroot: Annotated[
-        Path | None, Option(metavar="DIR", help="Read a recorded /proc and /sys.")
+        Path | None,
+        Option(
+            metavar="DIR", help="Check another machine from copies of its /proc and /sys in DIR."
+        ),
     ] = None,
     saved: Annotated[
-        Path | None, Option("--from", metavar="REPORT.json", help="Replay a saved report.")
+        Path | None,
+        Option(
+            "--from",
+            metavar="REPORT.json",
+            help="Run the checks on a report saved by `check --json` or `run --report`.",
+        ),
     ] = None,
     script: Annotated[
-        Path | None, Option(metavar="FILE", help="Look for late settings in a .py or .ipynb.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Also scan a .py or .ipynb file for environment variables set too late.",
+        ),
     ] = None,
     shell: ShellName = None,
     plan: PlanFile = None,
 ) -> None:
-    """Diagnose this machine and Python environment."""
+    """Diagnose this machine and Python environment.
+
+    Checks the CPU, thread counts, environment variables, libraries and memory for anything that
+    slows PyTorch down. Prints the findings worst first, each with a fix. Changes nothing.
+
+    \b
+    Examples:
+      cpudoctor check --script train.py
+      cpudoctor check --python .venv/bin/python --json > report.json
+    """
     from cpudoctor.cli import check as command
     from cpudoctor.cli.explain import view
 
@@ -91,7 +120,11 @@ def check(
 @app.command()
 def compare(
     reports: Annotated[
-        list[str], Argument(metavar="REPORT.json...", help="Files, folders or wildcards.")
+        list[str],
+        Argument(
+            metavar="REPORT.json...",
+            help="Reports from `check --json`: files, folders or wildcards.",
+        ),
     ],
     as_json: AsJson = False,
     markdown: AsMarkdown = False,
@@ -99,7 +132,16 @@ def compare(
     only: Only = None,
     skip: Skip = None,
 ) -> None:
-    """Say what differs between saved reports, the odd ones first."""
+    """Show how machines differ, from their saved reports.
+
+    Groups similar machines and lists the outliers first, with the differences that affect speed
+    at the top. Nothing is timed.
+
+    \b
+    Example:
+      cpudoctor check --json > a.json    # on each machine
+      cpudoctor compare a.json b.json
+    """
     from cpudoctor.cli.explain import view
     from cpudoctor.compare import command
 
@@ -108,10 +150,19 @@ def compare(
 
 @app.command()
 def explain(
-    finding: Annotated[str | None, Argument(metavar="[ID]", help="A finding or a topic.")] = None,
+    finding: Annotated[
+        str | None, Argument(metavar="[ID]", help="A finding's ID, or a topic such as threads.")
+    ] = None,
     markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
 ) -> None:
-    """Say what a finding means and how to fix it; without ID, list them all."""
+    """Explain what a finding means and how to fix it.
+
+    Without an ID, lists all findings.
+
+    \b
+    Example:
+      cpudoctor explain threads.over-quota
+    """
     from cpudoctor.cli import explain as command
 
     command.run(finding, markdown)
@@ -123,12 +174,21 @@ def emit_env(
     options: "Options",
     shell: ShellName = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Write the script here.")
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write the script to FILE.")
     ] = None,
     python: PythonExe = None,
     plan: PlanFile = None,
 ) -> None:
-    """Print the plan as a script for your shell."""
+    """Print the recommended settings as a shell script.
+
+    The script sets the thread and allocator variables, and corrects or unsets the variables that
+    `check` reports as wrong.
+
+    \b
+    Examples:
+      eval "$(cpudoctor emit-env)"
+      cpudoctor emit-env --output env.ps1
+    """
     from cpudoctor.emit import command
 
     command.run(shell, output, python, options, plan)
@@ -139,17 +199,31 @@ def emit_env(
 def emit_hook(
     options: "Options",
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Add the hook to this file.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Add the hook to FILE, keeping the code that is already there.",
+        ),
     ] = None,
     plan: PlanFile = None,
 ) -> None:
-    """Print a stand-alone usercustomize.py that applies the plan."""
+    """Print the import hook as a stand-alone usercustomize.py.
+
+    The hook applies the recommended settings just before a script imports numpy or torch. A venv
+    does not load usercustomize.py; use `cpudoctor hook install` there.
+    """
     from cpudoctor.hook import command
 
     command.emit(output, options, plan)
 
 
-hook = typer.Typer(help="Apply the plan in every start of a Python.", rich_markup_mode=None)
+hook = typer.Typer(
+    help="Apply the recommended settings to every Python script.\n\n"
+    "Manages an import hook that sets them just before a script imports numpy or torch.",
+    rich_markup_mode=None,
+)
 app.add_typer(hook, name="hook")
 
 
@@ -161,7 +235,15 @@ def install(
     dry_run: DryRun = False,
     plan: PlanFile = None,
 ) -> None:
-    """Put the hook where this Python loads it, and prove that it does."""
+    """Install the import hook and verify that it loads.
+
+    Scripts that this Python runs then get the recommended settings, without edits. Variables that
+    you set yourself take precedence. CPUDOCTOR_DISABLE=1 turns the hook off.
+
+    \b
+    Example:
+      cpudoctor hook install --python .venv/bin/python
+    """
     from cpudoctor.hook import command
 
     raise typer.Exit(command.install(python, dry_run, options, plan))
@@ -169,7 +251,7 @@ def install(
 
 @hook.command()
 def status(python: PythonExe = None) -> None:
-    """Say whether the hook is active and, if not, why."""
+    """Show whether the import hook is active and, if not, why."""
     from cpudoctor.hook import command
 
     command.status(python)
@@ -177,7 +259,7 @@ def status(python: PythonExe = None) -> None:
 
 @hook.command()
 def uninstall(python: PythonExe = None, dry_run: DryRun = False) -> None:
-    """Remove the hook, and restore what was there."""
+    """Remove the import hook and restore the files it changed."""
     from cpudoctor.hook import command
 
     command.uninstall(python, dry_run)
@@ -190,11 +272,22 @@ def run(
     words: Command = None,
     boost: Boost = False,
     frozen: Frozen = False,
-    as_is: Annotated[bool, Option("--as-is", help="Only watch; apply no plan.")] = False,
+    as_is: Annotated[
+        bool, Option("--as-is", help="Only monitor the command; change no settings.")
+    ] = False,
     report: Annotated[Path | None, Option(metavar="FILE", help="Save the report as JSON.")] = None,
     plan: PlanFile = None,
 ) -> None:
-    """Run a command under the plan, and report what went wrong inside it."""
+    """Run a command with the recommended settings.
+
+    When it ends, reports what slowed it down, such as too many threads, variables set too late or
+    paging. Exits with the command's own status. --frozen-weights implies --boost.
+
+    \b
+    Examples:
+      cpudoctor run --boost -- python train.py
+      cpudoctor run --plan plan.json -- python train.py
+    """
     from cpudoctor.core.plan.boosts import chosen
     from cpudoctor.run import command
 
@@ -207,10 +300,15 @@ def profile(
     options: "Options",
     words: Command = None,
     steps: Annotated[
-        int | None, Option(min=1, max=10**9, metavar="N", help="End the program after N steps.")
+        int | None,
+        Option(min=1, max=10**9, metavar="N", help="Kill the program after N profiled steps."),
     ] = None,
     report: Annotated[
-        list[Path] | None, Option(metavar="FILE.json|FILE.html", help="Save the whole profile.")
+        list[Path] | None,
+        Option(
+            metavar="FILE.json|FILE.html",
+            help="Save the full profile as JSON or as an HTML page. Repeatable.",
+        ),
     ] = None,
     as_json: AsJson = False,
     fresh: Fresh = False,
@@ -218,9 +316,17 @@ def profile(
     frozen: Frozen = False,
     plan: PlanFile = None,
 ) -> None:
-    """Draw the roofline of your own program.
+    """Profile your program's operators on a roofline chart.
 
-    It runs as it is, unless you give --boost, --plan or one of the plan's options.
+    Shows where each step's time goes, and whether each operator is limited by memory bandwidth,
+    compute or overhead. A step is one optimizer step or, in inference, one model call.
+
+    The program runs with its own settings, unless you pass --boost, --plan or a setting such as
+    --threads.
+
+    \b
+    Example:
+      cpudoctor profile --steps 10 --report profile.html -- python train.py
     """
     from cpudoctor.core.plan.boosts import chosen
     from cpudoctor.profiling import command
@@ -235,21 +341,54 @@ def tune(
     options: "Options",
     words: Command = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="PLAN.json", help="Write the plan here.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="PLAN.json",
+            help="Where to save the fastest settings. Default: a new cpudoctor-plan.json.",
+        ),
     ] = None,
-    budget: Annotated[float, Option(metavar="SECONDS", help="How long it may take.")] = 180,
+    budget: Annotated[
+        float, Option(metavar="SECONDS", help="Time limit for the whole search.")
+    ] = 180,
     metric: Annotated[
-        str | None, Option(metavar="REGEX", help="Read the command's own figure from its output.")
+        str | None,
+        Option(
+            metavar="REGEX",
+            help="Optimize a number that the command prints, instead of the step time: the first "
+            "group of the last match. Each trial then runs to completion.",
+        ),
     ] = None,
-    higher: Annotated[bool, Option("--higher-is-better", help="The metric is a speed.")] = False,
-    bf16: Annotated[bool, Option("--allow-bf16", help="Also try this lower precision.")] = False,
+    higher: Annotated[
+        bool,
+        Option(
+            "--higher-is-better",
+            help="Maximize --metric, as for a throughput. Default: minimize it.",
+        ),
+    ] = False,
+    bf16: Annotated[
+        bool,
+        Option("--allow-bf16", help="Also try bfloat16 autocast. Results may differ by up to 5%."),
+    ] = False,
     frozen: Frozen = False,
     as_json: AsJson = False,
     plan: PlanFile = None,
 ) -> None:
-    """Find the fastest plan for a command by running it many times.
+    """Find the fastest settings for a command by timing it.
 
-    Without a command, it tunes a built-in workload. The plan options that you give stay fixed.
+    Runs the command many times with different thread counts, allocators and boosts (the
+    optimizations of `run --boost`), and saves the fastest combination as a plan. Each trial is
+    killed after a few steps, unless you pass --metric. Every trial repeats the command's side
+    effects.
+
+    Settings that you pass, such as --threads, stay fixed. --processes N times N copies at once.
+    Without a command, tunes a built-in workload.
+
+    \b
+    Example:
+      cpudoctor tune -o plan.json -- python train.py
+      cpudoctor run --plan plan.json -- python train.py
     """
     from cpudoctor.core.plan.boosts import chosen
     from cpudoctor.tune import command
@@ -260,23 +399,46 @@ def tune(
 
 @app.command()
 def roofline(
-    peak_tflops: Annotated[float | None, Option(metavar="X", help="Peak in TFLOP/s.")] = None,
-    bandwidth_tbps: Annotated[float | None, Option(metavar="X", help="Bandwidth in TB/s.")] = None,
-    bandwidth_gbps: Annotated[float | None, Option(metavar="X", help="Bandwidth in GB/s.")] = None,
-    m: Annotated[int, Option("--m", min=1, max=10**9, metavar="M", help="Rows.")] = 4096,
-    n: Annotated[int, Option("--n", min=1, max=10**9, metavar="N", help="Columns.")] = 4096,
-    k: Annotated[int, Option("--k", min=1, max=10**9, metavar="K", help="Inner size.")] = 4096,
+    peak_tflops: Annotated[
+        float | None, Option(metavar="X", help="Peak compute in TFLOP/s. Default: measured.")
+    ] = None,
+    bandwidth_tbps: Annotated[
+        float | None, Option(metavar="X", help="Memory bandwidth in TB/s. Default: measured.")
+    ] = None,
+    bandwidth_gbps: Annotated[
+        float | None, Option(metavar="X", help="Memory bandwidth in GB/s. Default: measured.")
+    ] = None,
+    m: Annotated[
+        int,
+        Option("--m", min=1, max=10**9, metavar="M", help="Output rows of the MxK @ KxN matmul."),
+    ] = 4096,
+    n: Annotated[
+        int, Option("--n", min=1, max=10**9, metavar="N", help="Output columns of the matmul.")
+    ] = 4096,
+    k: Annotated[
+        int, Option("--k", min=1, max=10**9, metavar="K", help="Inner dimension of the matmul.")
+    ] = 4096,
     dtype: Annotated[
-        str, Option(metavar="float64|float32|float16|bfloat16", help="The element type.")
+        str, Option(metavar="float64|float32|float16|bfloat16", help="The tensors' dtype.")
     ] = "float32",
     fresh: Fresh = False,
-    plot: Annotated[Path | None, Option(metavar="FILE.svg|FILE.png", help="Draw it.")] = None,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE.svg|FILE.png", help="Save the chart. PNG needs matplotlib."),
+    ] = None,
     python: PythonExe = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether common operators are memory-bound or compute-bound.
+    """Show which common operators are memory- or compute-bound.
 
-    A ceiling that is not given is measured on this machine.
+    Measures this machine's peak FLOP/s and memory bandwidth, unless you pass them. Softmax, the
+    norms and the element-wise operators use an MxN tensor. For the operators of your own model,
+    use `cpudoctor profile`.
+
+    \b
+    Examples:
+      cpudoctor roofline
+      cpudoctor roofline --peak-tflops 1000 --bandwidth-tbps 3 --dtype float16
     """
     from cpudoctor.roofline import command
 

@@ -24,25 +24,40 @@ def _one_of(flag: str, words: str, help: str) -> object:
 _PLAN_OPTIONS = {
     "workload": Annotated[
         str | None,
-        _one_of("--workload", "general lm vision", "The kind of model to plan threads for."),
+        _one_of(
+            "--workload",
+            "general lm vision",
+            "Choose the thread count by model type. general (default): one thread per physical "
+            "core; lm: 2/3 of the logical CPUs, at least one per core; vision: one per "
+            "logical CPU.",
+        ),
     ],
     "threads": Annotated[
-        int | None, Option(min=1, max=1 << 16, metavar="N", help="Plan this many threads.")
+        int | None,
+        Option(min=1, max=1 << 16, metavar="N", help="Use exactly N threads per process."),
     ],
     "processes": Annotated[
         int | None,
-        Option(min=1, max=1 << 16, metavar="N", help="Divide the CPUs among N processes."),
+        Option(
+            min=1, max=1 << 16, metavar="N", help="Split the CPUs among N concurrent processes."
+        ),
     ],
     "wait_policy": Annotated[
         str | None,
-        _one_of("--wait-policy", "active passive", "Whether idle threads spin or sleep."),
+        _one_of(
+            "--wait-policy",
+            "active passive",
+            "Set OMP_WAIT_POLICY: idle threads spin (active) or sleep (passive).",
+        ),
     ],
     "allocator": Annotated[
         str | None,
         _one_of(
             "--allocator",
             "auto system glibc tcmalloc jemalloc mimalloc",
-            "auto tunes glibc's; system leaves it alone; the last three are preloaded.",
+            "Memory allocator. auto (default): tune glibc malloc, unless you have tuned or "
+            "replaced it; glibc: tune it regardless; system: use its defaults; tcmalloc, "
+            "jemalloc, mimalloc: preload that library.",
         ),
     ],
 }
@@ -67,25 +82,59 @@ def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-Command = Annotated[list[str] | None, Argument(metavar="-- COMMAND...")]
+Command = Annotated[
+    list[str] | None,
+    Argument(metavar="-- COMMAND...", help="The command to run, with its arguments."),
+]
 PlanFile = Annotated[
-    Path | None, Option("--plan", metavar="PLAN.json", help="Start from a saved plan.")
+    Path | None,
+    Option(
+        "--plan",
+        metavar="PLAN.json",
+        help="Start from a saved plan, such as one from `tune`. Other options override it.",
+    ),
 ]
-Boost = Annotated[bool, Option("--boost", help="Also make the program itself faster.")]
+Boost = Annotated[
+    bool, Option("--boost", help="Use faster kernels and fused optimizers. Rounding may differ.")
+]
 Frozen = Annotated[
-    bool, Option("--frozen-weights", help="Your word that weights stay as loaded: more boosts.")
+    bool,
+    Option(
+        "--frozen-weights",
+        help="Assume the weights never change. Enables prepacking; uses more memory.",
+    ),
 ]
-Fresh = Annotated[bool, Option("--fresh", help="Measure the ceilings again.")]
+Fresh = Annotated[
+    bool, Option("--fresh", help="Measure peak FLOP/s and bandwidth again; ignore saved results.")
+]
 PythonExe = Annotated[
-    str | None, Option("--python", metavar="EXE", help="Use this Python, not the doctor's own.")
+    str | None,
+    Option(
+        "--python",
+        metavar="EXE",
+        help="The Python to work on. Default: the one that runs cpudoctor.",
+    ),
 ]
 ShellName = Annotated[
     str | None,
-    Option("--shell", metavar="sh|fish|csh|powershell|cmd|dotenv", help="Write for this shell."),
+    Option(
+        "--shell",
+        metavar="sh|fish|csh|powershell|cmd|dotenv",
+        help="Write commands in this shell's syntax. Default: detected.",
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only say what would change.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="List the files that would change, without changing them.")
+]
 AsMarkdown = Annotated[bool, Option("--markdown", help="Print Markdown for a bug report.")]
-Strict = Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")]
-Only = Annotated[list[str] | None, Option(metavar="ID", help="Report only this finding or topic.")]
-Skip = Annotated[list[str] | None, Option(metavar="ID", help="Leave out this finding or topic.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Exit with status 1 on warnings, not only on failures.")
+]
+Only = Annotated[
+    list[str] | None,
+    Option(metavar="ID", help="Show only this finding or topic, such as threads. Repeatable."),
+]
+Skip = Annotated[
+    list[str] | None, Option(metavar="ID", help="Hide this finding or topic. Repeatable.")
+]
