@@ -12,28 +12,32 @@ from cpudoctor.model.report import Finding
 
 BUDGET = Kind(
     "cores.budget",
-    "The CPU budget: the allowed logical CPUs or the cgroup quota rounded down, whichever is "
-    "less, and at least 1.",
-    "All thread counts are judged against it. torch follows the mask, but ignores the quota.",
-    "Where it is unknown, set OMP_NUM_THREADS to the number of cores that the job may use.",
+    "How many CPUs this process can use: the allowed logical CPUs or the cgroup quota rounded "
+    "down, whichever is less, and at least 1.",
+    "cpudoctor judges every thread count against this budget. torch respects the affinity mask, "
+    "but ignores the quota.",
+    "If the budget is unknown, set OMP_NUM_THREADS to the number of cores that the job may use.",
 )
 RESTRICTED = Kind(
     "cores.restricted",
-    "An affinity mask leaves this process fewer CPUs than its cpuset or the machine has.",
-    "That may be deliberate. A mask left by a launcher or a pinned parent wastes the rest.",
-    "Widen the mask of the shell, or start the job from another one.",
+    "A CPU affinity mask limits this process to fewer CPUs than its cpuset or the machine has.",
+    "That may be deliberate. But a mask inherited by accident, from a launcher or a pinned parent "
+    "process, leaves the other CPUs unused.",
+    "Widen the shell's affinity mask with taskset, or start the job from an unpinned shell.",
 )
 NOT_GRANTED = Kind(
     "cores.fewer-than-granted",
-    "Slurm granted the task more CPUs than its mask holds, or was asked for only one.",
+    "Slurm granted the task more CPUs than its affinity mask allows, or gave it the default of "
+    "one core.",
     "Some Slurm releases do not pass sbatch's --cpus-per-task on to srun.",
-    "Give --cpus-per-task to srun as well.",
+    "Pass --cpus-per-task to srun as well as to sbatch.",
 )
 THROTTLED = Kind(
     "cores.throttled",
-    "The cgroup has used up its CPU quota in many periods, or the quota is below one CPU.",
-    "All of its threads then stop until the next period, usually for tens of milliseconds.",
-    "Raise the limit, or run less beside the job.",
+    "The cgroup often uses up its CPU quota and is throttled, or the quota is below one CPU.",
+    "Throttling pauses all of the cgroup's threads until the next quota period, usually for tens "
+    "of milliseconds.",
+    "Raise the CPU limit, or run fewer other processes in the same cgroup.",
 )
 HYBRID = Kind(
     "cores.hybrid",
@@ -44,8 +48,9 @@ HYBRID = Kind(
 NUMA = Kind(
     "cores.numa",
     "The allowed CPUs span several NUMA nodes.",
-    "Memory on another node has less bandwidth, and one process seldom scales across sockets.",
-    "Time the job on one node, or run one process on each.",
+    "Access to another node's memory has less bandwidth, and one process seldom scales across "
+    "sockets.",
+    "Time the job on a single NUMA node, or run one process per node.",
 )
 
 _OFTEN = 0.25

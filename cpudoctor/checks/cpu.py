@@ -10,47 +10,54 @@ CAPABILITY = Kind(
     "cpu.capability",
     "Which vector instructions the CPU has: AVX2, AVX-512, VNNI, bf16 and AMX, or NEON and SVE.",
     "Without AVX2, torch's own kernels on x86 are not vectorised, and many wheels do not start.",
-    "On old hardware nothing can be set; run the job on a newer CPU.",
+    "No setting adds missing instructions; run the job on a newer CPU.",
 )
 HIDDEN = Kind(
     "cpu.generic-vm",
     "The virtual machine presents a generic CPU model, without AVX2.",
-    "The host almost certainly has AVX2 or better, and the guest may not use it.",
+    "The host CPU almost certainly has AVX2 or better, but the virtual machine hides it from "
+    "torch.",
     "Give the guest the host's CPU type: `-cpu host` in QEMU, `host-passthrough` in libvirt, "
     "type `host` in Proxmox.",
 )
 TRANSLATED = Kind(
     "cpu.translated",
     "An x86 Python runs on an Arm CPU, through Rosetta or Windows' emulation.",
-    "Every kernel is translated, and the CPU's own vector and matrix units stay unused.",
+    "Every kernel runs through x86 emulation, and the Arm CPU's own vector and matrix units stay "
+    "unused.",
     "Install an arm64 Python and torch. In Docker, use `--platform linux/arm64`.",
 )
 DISPATCH = Kind(
     "cpu.dispatch",
-    "Which instruction set torch's own kernels really use, against the best that the CPU has.",
-    "Element-wise operations, reductions and normalisations run at that vector width.",
-    "Install a current, official build. Under an emulator, give it the host's CPU type.",
+    "Which instruction set torch's own (ATen) kernels use, compared with the best that the CPU "
+    "has.",
+    "Element-wise operations, reductions and normalisations run at that instruction set's vector "
+    "width.",
+    "Install a current, official build of torch. Under an emulator, set the emulated CPU type to "
+    "the host's.",
 )
 from_review(
     Kind(
         "cpu.isa-capped",
-        "A variable keeps ATen, oneDNN, MKL or OpenBLAS below the instructions that the CPU has.",
-        "Each step down halves the vector width, or gives up the matrix units.",
-        "Unset it, unless results must match another machine's bit for bit.",
+        "An environment variable limits ATen, oneDNN, MKL or OpenBLAS to an older instruction set "
+        "than the CPU has.",
+        "Each step down in instruction set halves the vector width, or gives up the matrix units.",
+        "Unset the variable, unless results must match another machine's bit for bit.",
     )
 )
 from_review(
     Kind(
         "cpu.isa-overstated",
-        "A variable claims instructions that the CPU lacks.",
-        "The claim is not checked, and the process dies of SIGILL in the first such kernel.",
-        "Unset it; the libraries detect the CPU themselves.",
+        "An environment variable forces an instruction set that the CPU lacks.",
+        "The library does not check the value, so the process crashes with SIGILL (illegal "
+        "instruction) in the first kernel that uses those instructions.",
+        "Unset the variable; the libraries detect the CPU themselves.",
     )
 )
 PRECISION = Kind(
     "cpu.precision",
-    "The precision to compute in: bfloat16 where the CPU has instructions for it, else float32.",
-    "Native bfloat16 halves the memory traffic and speeds up matrix products.",
+    "The recommended dtype: bfloat16 if the CPU has instructions for it, otherwise float32.",
+    "Native bfloat16 halves the memory traffic and speeds up matrix multiplication.",
     'With native support, wrap the forward pass in `torch.autocast("cpu", dtype=torch.bfloat16)` '
     "and check the accuracy.",
 )
@@ -59,7 +66,7 @@ HALF = from_review(
         "cpu.half-precision",
         "The environment or the script asks for bfloat16 or float16, and the CPU has no "
         "instructions for it.",
-        "torch then emulates the type, which is several times slower than float32.",
+        "torch emulates half precision on such a CPU, which is several times slower than float32.",
         "Compute in float32 on this CPU.",
     )
 )

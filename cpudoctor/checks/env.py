@@ -8,41 +8,42 @@ from cpudoctor.model.report import Finding
 
 VARIABLES = Kind(
     "env.variables",
-    "The thread, binding, instruction and allocator variables, each read as its runtime reads it.",
-    "Most of these runtimes say nothing of a value that they cannot use.",
-    "`cpudoctor emit-env` writes a script that corrects all that `check` complains of.",
+    "Whether the environment variables for threads, binding, instruction sets and allocators are "
+    "valid, parsed as each library parses them.",
+    "Most of these libraries silently ignore a value that they cannot use.",
+    "`cpudoctor emit-env` writes a script that corrects every variable that `check` reports.",
 )
 from_review(
     Kind(
         "env.misspelt",
-        "A variable's name is a letter or two away from a real one.",
-        "No runtime reads it, so the setting that you meant is not in effect.",
-        "Remove it, and set the real name if you still want it.",
+        "An environment variable's name looks like a misspelling of a known one.",
+        "No library reads the misspelt name, so the setting that you meant has no effect.",
+        "Unset it, and set the correct name if you still want the setting.",
     )
 )
 from_review(
     Kind(
         "env.malformed",
-        "A value is not what its runtime expects: quotes, a carriage return, the wrong letter "
-        "case, a unit.",
-        "Most runtimes then ignore it. MKL reads a bad MKL_NUM_THREADS as one thread, and LLVM's "
-        "OpenMP can abort on a bad OMP_NUM_THREADS.",
-        "Set a clean value, and save environment files with Unix line ends.",
+        "An environment variable has an invalid value: stray quotes, a carriage return, the wrong "
+        "letter case or a unit.",
+        "Most libraries ignore an invalid value. MKL reads a bad MKL_NUM_THREADS as one thread, "
+        "and LLVM's OpenMP can abort on a bad OMP_NUM_THREADS.",
+        "Set a valid value, and save environment files with Unix line endings.",
     )
 )
 from_review(
     Kind(
         "env.conflict",
         "Two settings ask for different thread counts.",
-        "MKL_NUM_THREADS wins in torch, in both directions, and OMP_THREAD_LIMIT caps both "
-        "without showing in torch.get_num_threads().",
-        "Keep one count, in OMP_NUM_THREADS.",
+        "In torch, MKL_NUM_THREADS overrides OMP_NUM_THREADS, whether it is higher or lower. "
+        "OMP_THREAD_LIMIT caps both, and torch.get_num_threads() does not show that cap.",
+        "Set the thread count in OMP_NUM_THREADS only.",
     )
 )
 from_review(
     Kind(
         "env.hides-fault",
-        "KMP_DUPLICATE_LIB_OK turns off the error that two OpenMP runtimes in one process cause.",
+        "KMP_DUPLICATE_LIB_OK suppresses the error about two OpenMP runtimes in one process.",
         "The runtimes still compete for the cores, and can crash or give wrong results.",
         "Unset it, and install torch and numpy from one source: all pip or all conda.",
     )
@@ -50,8 +51,9 @@ from_review(
 from_review(
     Kind(
         "env.inert",
-        "A variable is obsolete, invented, or meant for a runtime that this torch does not load.",
-        "It costs nothing, but the tuning that it promises does not happen.",
+        "An environment variable has no effect: it is obsolete, does not exist, or is for a "
+        "library that this torch does not load.",
+        "The variable is harmless, but the tuning that you expect from it does not happen.",
         "Remove it, unless another program of yours reads it.",
     )
 )
@@ -59,8 +61,8 @@ from_review(
     Kind(
         "env.debugging",
         "A library's logging or memory checking is switched on.",
-        "It adds work to every call.",
-        "Unset it once you have finished debugging.",
+        "Logging and memory checking add work to every call into that library.",
+        "Unset the variable once you have finished debugging.",
     )
 )
 

@@ -7,10 +7,11 @@ from cpudoctor.model.report import Finding
 
 LOADED = Kind(
     "hook.loaded",
-    "Whether an installed import hook really loads in the examined Python.",
-    "A venv, `-s`, `-I` and PYTHONNOUSERSITE all pass over `usercustomize.py`, and the plan is "
-    "then silently not applied.",
-    "Run `cpudoctor hook install` for this Python, or remove what `cpudoctor hook status` names.",
+    "Whether cpudoctor's import hook, if installed, really loads in the examined Python.",
+    "Python skips `usercustomize.py` in a venv, with `-s` or `-I`, and when PYTHONNOUSERSITE is "
+    "set. A hook in that file then silently applies no settings.",
+    "Run `cpudoctor hook install` for this Python, or remove the obstacle that `cpudoctor hook "
+    "status` reports.",
 )
 
 

@@ -12,49 +12,58 @@ INVENTORY = Kind(
     "libs.inventory",
     "Which maths libraries, OpenMP runtimes, allocators and optional packages are absent, "
     "installed, loaded with torch, or broken.",
-    "Only a loaded library does anything. An allocator is loaded only if it is preloaded.",
-    "`cpudoctor emit-env --allocator tcmalloc` preloads one. The JSON report lists every library.",
+    "Installing a library is not enough: it has an effect only once it is loaded. An allocator "
+    "such as tcmalloc has to be preloaded.",
+    "`cpudoctor emit-env --allocator tcmalloc` preloads an allocator. `cpudoctor check --json` "
+    "lists every library.",
 )
 TWO_OPENMP = from_review(
     Kind(
         "libs.two-openmp",
         "Two OpenMP runtimes are loaded in one process.",
-        "Each has a pool as large as the machine, and the pools spin against each other.",
-        "Remove the preloaded one, or install the packages that bring them from one source.",
+        "Each OpenMP runtime starts a thread pool as large as the machine, and the two pools "
+        "compete for the cores.",
+        "Remove the preloaded runtime, or install the packages that bundle them from one source: "
+        "all pip or all conda.",
     )
 )
 from_review(
     Kind(
         "libs.threading-layer",
-        "MKL_THREADING_LAYER makes MKL run on one thread, or on another runtime than torch's.",
-        "Matrix products then use one core, or a second pool that competes with torch's.",
-        "Unset it, or set it to GNU where torch uses libgomp.",
+        "MKL_THREADING_LAYER makes MKL single-threaded, or selects a different threading runtime "
+        "from torch's.",
+        "Matrix multiplication then uses one core, or a second thread pool that competes with "
+        "torch's.",
+        "Unset it, or set it to GNU if torch uses libgomp.",
     )
 )
 from_review(
     Kind(
         "libs.preload-failed",
-        "LD_PRELOAD names a library that the loader cannot load.",
-        "The program runs without it, and every process prints an error. Debian's allocators "
-        "have versioned names, such as libtcmalloc_minimal.so.4.",
-        "Name the file that is installed, or remove the entry.",
+        "LD_PRELOAD names a library that cannot be loaded.",
+        "The program runs without that library, and every process prints an error. Debian's "
+        "allocators have versioned file names, such as libtcmalloc_minimal.so.4.",
+        "Put the installed file's exact name in LD_PRELOAD, or remove the entry.",
     )
 )
 BROKEN = Kind(
     "libs.broken",
-    "An optional package or an adapter is installed, and fails to import.",
-    "Libraries such as transformers import these when they find them, and fail too.",
+    "An optional package or accelerator adapter (such as torch_npu) is installed, but fails to "
+    "import.",
+    "Libraries such as transformers import these packages when they are installed, and then fail "
+    "too.",
     "Install the release that was built for this torch, or remove the package.",
 )
 MISMATCH = Kind(
     "libs.mismatch",
-    "An extension was built for another release of torch than the one installed.",
+    "An extension was built for a different torch version than the installed one.",
     "Extensions link against torch's C++ interface, which changes in every minor release.",
     "Install the matching release. Intel's IPEX ended with torch 2.8: remove it.",
 )
 ADAPTER = Kind(
     "libs.adapter",
-    "PLATFORM_ENV names an accelerator whose adapter is missing or switched off, or names none.",
+    "PLATFORM_ENV names an unknown accelerator, or one whose adapter package (such as torch_npu) "
+    "is missing or not loaded.",
     "The job then runs on the CPU, or fails at its first use of the device.",
     "Install the vendor's adapter, or unset PLATFORM_ENV.",
 )

@@ -9,23 +9,25 @@ from cpudoctor.model.snapshot import Limit
 
 TASKS = Kind(
     "limits.tasks",
-    "The cgroup's pids.max or the user's process limit leaves too few threads. Both count threads.",
-    "torch, its inter-op pool and numpy's BLAS each start a pool, and each DataLoader worker "
-    "more. One that cannot start a thread ends the process.",
+    "The cgroup's pids.max or the user's process limit (`ulimit -u`) leaves room for too few "
+    "threads. Both limits count threads, not just processes.",
+    "torch's intra-op and inter-op pools, numpy's BLAS and each DataLoader worker all start "
+    "threads. A pool that cannot start a thread ends the process.",
     "Raise the limit, or lower OMP_NUM_THREADS.",
 )
 FILES = Kind(
     "limits.open-files",
-    "Fewer than 1,024 files may be open.",
-    "Every tensor that a DataLoader worker hands over holds a descriptor.",
+    "The limit on open files (`ulimit -n`) is below 1,024.",
+    "Every tensor that a DataLoader worker passes to the main process holds a file descriptor, so "
+    "loading can fail with 'Too many open files'.",
     "Raise the limit in the shell that starts the job.",
 )
 ADDRESS_SPACE = Kind(
     "limits.address-space",
     "Virtual memory is limited (`ulimit -v` or `-d`).",
-    "torch maps far more than it uses: its libraries, and a stack and a heap for each thread. "
-    "Allocations fail long before RAM is full.",
-    "Lift the limit, and bound real memory with a cgroup instead.",
+    "torch maps far more virtual memory than it uses: its libraries, plus a stack and a heap for "
+    "each thread. Allocations then fail long before RAM is full.",
+    "Remove the limit, and cap physical memory with a cgroup instead.",
 )
 
 _GIB = 1 << 30

@@ -9,46 +9,50 @@ from cpudoctor.model.snapshot import Memory
 
 HEADROOM = Kind(
     "memory.headroom",
-    "How much memory a job can still take: the available RAM, or what the cgroup's limit leaves.",
-    "Past that point the job pages, or is killed. File cache counts as available.",
+    "How much more memory a job can use: the available RAM, or what is left under the cgroup's "
+    "limit.",
+    "A job that needs more than this starts to swap, or is killed. File cache counts as available.",
     "Use a smaller batch or fewer workers, end other programs, or raise the limit.",
 )
 OOM = Kind(
     "memory.oom-kills",
-    "The kernel has killed processes in this cgroup for passing its memory limit.",
+    "The kernel's OOM killer has killed processes in this cgroup for exceeding its memory limit.",
     "A killed DataLoader worker or rank shows up as a hang, or as exit status 137.",
     "Use a smaller batch or fewer workers, or raise the limit.",
 )
 PAGING = Kind(
     "memory.paging",
-    "Pages move to and from swap right now, or tasks spend their time waiting for memory.",
+    "The machine is actively swapping, or processes are stalled waiting for memory.",
     "A step that touches swapped weights runs at the speed of the disk.",
-    "Use a smaller batch or model, or end other programs. More swap does not make it faster.",
+    "Use a smaller batch or model, or end other programs. Adding swap does not make the job "
+    "faster.",
 )
 SWAP = Kind(
     "memory.swap",
-    "The swap devices, their kind, and vm.swappiness.",
-    "Swap that is merely in use is harmless, and so is none with RAM to spare. A swappiness of "
-    "100 or more suits zram; with a disk it pages tensors out as readily as file cache.",
+    "The swap configuration: devices, their type, and vm.swappiness.",
+    "Swap space in use is harmless in itself, and so is having no swap while RAM is plentiful. A "
+    "swappiness of 100 or more suits zram, but with swap on a disk it makes the kernel evict "
+    "tensors as readily as file cache.",
     "With swap on a disk, lower vm.swappiness.",
 )
 COMMIT = Kind(
     "memory.commit",
     "The commit limit, RAM plus the page file, is nearly used up, or there is no page file.",
-    "Allocations then fail although RAM is free. On Windows each DataLoader worker commits "
-    "torch's libraries again, and fails with WinError 1455.",
+    "At the commit limit, allocations fail even though RAM is free. On Windows each DataLoader "
+    "worker commits memory for torch's libraries again, and fails with WinError 1455.",
     "Let Windows manage the page file, or use fewer workers. On Linux, set vm.overcommit_memory=0.",
 )
 WSL = Kind(
     "memory.wsl",
-    "This is WSL2, which gets half of the computer's RAM unless it is told otherwise.",
+    "This is WSL2, which by default gets only half of the computer's RAM.",
     "A job can run out of memory while Windows has plenty.",
     "Set `memory=` under `[wsl2]` in `%UserProfile%\\.wslconfig`, then run `wsl --shutdown`.",
 )
 SHM = Kind(
     "memory.shm",
     "/dev/shm is small or nearly full. Docker and Kubernetes give it 64 MB by default.",
-    "DataLoader workers pass their batches through it, and die of a bus error when it is full.",
+    "DataLoader workers pass their batches through /dev/shm, and crash with a bus error when it "
+    "is full.",
     "Use `--shm-size` in Docker, or an emptyDir with `medium: Memory` in Kubernetes.",
 )
 

@@ -13,27 +13,31 @@ from cpudoctor.model.snapshot import Rank
 PLACEMENT = Kind(
     "ranks.placement",
     "Whether the threads of all the ranks on each node fit the CPUs that they may use.",
-    "One report cannot tell: it does not know the masks and thread counts of the other ranks.",
-    "Where it is unknown, run `check --all-ranks` under the job's own launcher.",
+    "A single rank's report cannot show this: it lacks the other ranks' affinity masks and thread "
+    "counts.",
+    "If the result is unknown, run `cpudoctor check --all-ranks` under the job's own launcher.",
 )
 OVERSUBSCRIBED = Kind(
     "ranks.oversubscribed",
     "The ranks on a node together run more threads than their CPUs or their quota allow.",
-    "They take turns, and every other rank of the job waits for them at each collective.",
+    "These ranks compete for CPU time, and every other rank of the job waits for them at each "
+    "collective.",
     "Divide the CPUs among the ranks with OMP_NUM_THREADS, or start fewer ranks on the node.",
 )
 SHARED_CORES = Kind(
     "ranks.shared-cores",
-    "Affinity masks crowd several ranks onto the same cores, although the node has others.",
-    "The scheduler may not move them apart, so they take turns while other cores have room.",
-    "Take the pinning out of the launch, or give each rank cores of its own.",
+    "Affinity masks pin several ranks to the same cores, although the node has other cores.",
+    "The scheduler cannot move pinned ranks apart, so they compete for those cores while others "
+    "are free.",
+    "Remove the CPU pinning from the launch command, or pin each rank to its own cores.",
 )
 DIFFER = Kind(
     "ranks.differ",
     "Some ranks or reports differ from the rest in hardware, limits, software or settings.",
-    "A synchronous job runs at the pace of its slowest rank. It is a warning where the difference "
-    "costs speed, and sets apart ranks of one job or a minority of the reports.",
-    "Apply the fix that is listed with each difference, from the top.",
+    "A synchronous job runs at the pace of its slowest rank. The finding is a warning if the "
+    "difference costs speed, and affects either some ranks of one job or a smaller group of the "
+    "reports.",
+    "Apply the fix listed with each difference, starting from the top.",
 )
 
 # The positions of the ranks that a finding is about, and the finding.

@@ -11,22 +11,25 @@ from cpudoctor.model.snapshot import Assignment
 
 ORDER = Kind(
     "script.order",
-    "Whether the script, and the local modules that it imports, could be followed to the end.",
-    "A module that does not parse, or a name computed at run time, can hide a late setting.",
-    "Mend the file that is named, or run cpudoctor with a Python as new as the script needs.",
+    "Whether `check --script` could analyse the whole script and the local modules that it "
+    "imports.",
+    "A module that does not parse, or a name computed at run time, can hide an environment "
+    "variable that is set too late.",
+    "Fix the file that the finding names, or run cpudoctor on a Python new enough for the "
+    "script's syntax.",
 )
 LATE = Kind(
     "script.late-variable",
-    "The script sets a variable after the library that reads it has loaded.",
-    "Each runtime reads its variables once, so the line does nothing in this process. Processes "
-    "that the script starts afterwards do see it.",
+    "The script sets an environment variable after the library that reads it has loaded.",
+    "Each library reads its variables only once, so the assignment has no effect in this process. "
+    "Child processes started afterwards do see it.",
     "Move the line above the import, or set the variable in the shell. LD_PRELOAD and the "
     "allocator's variables work only from the shell.",
 )
 MISSPELT = Kind(
     "script.misspelt-variable",
-    "The script sets a variable whose name is a letter or two away from a real one.",
-    "No runtime reads it.",
+    "The script sets an environment variable whose name looks like a misspelling of a known one.",
+    "No library reads the misspelt name, so the setting has no effect.",
     "Correct the name.",
 )
 

@@ -9,34 +9,36 @@ from cpudoctor.model.report import Finding
 FREQUENCY = Kind(
     "system.frequency",
     "The frequency policy keeps the CPU below its top speed. The `powersave` governor of "
-    "intel_pstate and amd-pstate-epp does not: it still reaches full speed.",
-    "Compute-bound work slows in proportion.",
-    "Lift the cap, and time the job again.",
+    "intel_pstate and amd-pstate-epp is not reported, since it still reaches full speed.",
+    "Compute-bound work slows down in proportion to the clock frequency.",
+    "Remove the frequency cap with the command in the finding, and time the job again.",
 )
 BATTERY = Kind(
     "system.battery",
-    "The machine runs on its battery.",
-    "Most laptops then lower their power limit, and with it the speed under load.",
+    "The machine is running on battery power.",
+    "On battery, most laptops lower their power limit, which slows the CPU under load.",
     "Plug it in, and time the job again.",
 )
 STEAL = Kind(
     "system.steal",
-    "Since boot, the hypervisor has given a tenth or more of this machine's CPU time to others.",
-    "Threads stall at random, so steps are slow and timings vary. Burstable instances do this "
-    "once their credits are spent.",
+    "Steal time is 10% or more since boot: the hypervisor gives this virtual machine's CPU time "
+    "to other guests.",
+    "Steal time stalls threads at random, so steps are slow and timings vary. It happens on "
+    "burstable cloud instances once their CPU credits are spent.",
     "Time the job on an instance type with dedicated cores.",
 )
 HUGE_PAGES = Kind(
     "system.huge-pages",
     "Transparent huge pages are turned off.",
-    "Large tensors then cost more page faults and TLB misses, and THP_MEM_ALLOC_ENABLE cannot act.",
-    "Set the mode to `madvise`, and time the job with THP_MEM_ALLOC_ENABLE=1.",
+    "Without huge pages, large tensors cause more page faults and TLB misses, and "
+    "THP_MEM_ALLOC_ENABLE has no effect.",
+    "Set transparent huge pages to `madvise`, and time the job with THP_MEM_ALLOC_ENABLE=1.",
 )
 UNREADABLE = Kind(
     "system.unreadable",
-    "A file could not be read or understood, or a probe failed.",
-    "What it would have told is unknown, so a limit may be missing from the report.",
-    "Run the check where the file is readable. A probe that failed is a bug in cpudoctor.",
+    "cpudoctor could not read or parse a system file, or one of its probes failed.",
+    "The facts from that source are unknown, so the report may miss a limit.",
+    "Run the check where the file is readable. A failed probe is a bug in cpudoctor.",
 )
 
 _POLICIES = "/sys/devices/system/cpu/cpufreq/policy*"

@@ -9,60 +9,67 @@ from cpudoctor.core.variables.table import VARIABLES
 from cpudoctor.core.words import count
 from cpudoctor.model.report import Finding
 
-_WAITING = "Threads that wait for a CPU hold up every parallel operation, while the others spin."
+_WAITING = "Threads that wait for a CPU delay every parallel operation, while the others spin."
 COUNT = Kind(
     "threads.count",
-    "How many threads torch runs, and which variable decides it. MKL_NUM_THREADS beats "
-    "OMP_NUM_THREADS, and MKL clamps a count above the cores unless MKL_DYNAMIC=FALSE.",
-    "One thread for each physical core within the budget suits most models.",
-    "`cpudoctor emit-env` sets the count, in OMP_NUM_THREADS alone.",
+    "How many intra-op threads torch runs, and which variable decides that. MKL_NUM_THREADS "
+    "overrides OMP_NUM_THREADS, and MKL caps the count at the physical cores unless "
+    "MKL_DYNAMIC=FALSE.",
+    "One thread per physical core, within the CPU budget, suits most models.",
+    "`cpudoctor emit-env` sets the recommended count in OMP_NUM_THREADS, and unsets the variables "
+    "that would override it.",
 )
 OVER_QUOTA = Kind(
     "threads.over-quota",
     "torch runs more threads than the cgroup's CPU quota allows.",
-    "torch sizes its pool by the host's cores. The pool spends the quota early in each period, "
-    "and is then stopped until the next.",
+    "torch sizes its thread pool by the host's cores and ignores the quota. The threads use up "
+    "the quota early in each period, and are then all paused until the next.",
     "Set OMP_NUM_THREADS to the quota, rounded down.",
 )
 OVER_CPUS = Kind(
     "threads.over-cpus",
-    "More threads are asked for than the machine, the cpuset or the affinity mask has CPUs.",
+    "The thread count is higher than the number of CPUs that the machine, cpuset or affinity mask "
+    "allows.",
     _WAITING,
     "Set OMP_NUM_THREADS to the number of physical cores that the process may use.",
 )
 OVER_SHARED = Kind(
     "threads.over-shared",
-    "Several ranks or server workers share these CPUs, and together run more threads than that.",
+    "Several ranks or server workers share these CPUs, and together run more threads than there "
+    "are CPUs.",
     _WAITING,
-    "Divide the budget among the processes: `cpudoctor emit-env --processes N`.",
+    "Divide the CPUs among the processes: `cpudoctor emit-env --processes N`.",
 )
 TOO_MANY_PROCESSES = Kind(
     "threads.too-many-processes",
-    "More ranks or server workers run here than the budget has CPUs.",
-    "Even with one thread each they take turns, and ranks wait for each other.",
-    "Start fewer, or give the job more CPUs.",
+    "There are more ranks or server workers than usable CPUs.",
+    "Even with one thread each, the processes compete for CPU time, and ranks wait for each other.",
+    "Start fewer processes, or give the job more CPUs.",
 )
 UNDER = Kind(
     "threads.under-budget",
-    "torch runs fewer threads than it has cores for.",
-    "That is right beside other jobs. As a leftover, or a launcher's default, it wastes cores.",
+    "torch runs fewer threads than there are cores available to it.",
+    "That is right if other jobs share the machine. If the count is a forgotten setting or a "
+    "launcher's default, it leaves cores idle.",
     "Raise OMP_NUM_THREADS, or remove it where it is set.",
 )
 from_review(
     Kind(
         "threads.other-pool",
-        "The variable of another library's pool, such as OpenBLAS's, is above the CPU budget.",
+        "Another library's thread count, such as OPENBLAS_NUM_THREADS, is higher than the number "
+        "of usable CPUs.",
         _WAITING,
-        "Unset it; OpenBLAS, BLIS and numexpr then follow OMP_NUM_THREADS.",
+        "Unset that variable; OpenBLAS, BLIS and numexpr then follow OMP_NUM_THREADS.",
     )
 )
 BINDING = from_review(
     Kind(
         "threads.binding",
         "OMP_PROC_BIND, OMP_PLACES, GOMP_CPU_AFFINITY or KMP_AFFINITY binds threads to CPUs.",
-        "`import torch` then pins the main thread. DataLoader workers, subprocesses and other "
-        "ranks all land on that one CPU.",
-        "Unset them. To confine a job, use a mask: taskset, numactl or `start /affinity`.",
+        "With thread binding, `import torch` pins the main thread to one CPU. DataLoader workers, "
+        "subprocesses and other ranks then all run on that same CPU.",
+        "Unset these variables. To confine a job to some CPUs, use taskset, numactl or `start "
+        "/affinity`.",
     )
 )
 

@@ -10,60 +10,64 @@ from cpudoctor.model.report import Finding
 
 IMPORT = Kind(
     "torch.import",
-    "Whether torch imports and runs a few small kernels, tried in a child process.",
-    "Threads, dispatch and loaded libraries are read from that process. Without it they are "
-    "predicted, or unknown.",
+    "Whether torch imports and runs a few small kernels, tested in a child process.",
+    "cpudoctor reads torch's thread count, instruction set and loaded libraries from that "
+    "process. If the test cannot run, they are predicted or reported as unknown.",
     "Run `cpudoctor check` on the machine itself, with `--python` for another environment.",
 )
 MISSING = Kind(
     "torch.missing",
-    "The examined Python has no torch.",
-    "The machine is still checked, but what torch would do is only predicted.",
-    "Name the Python that runs your job with `--python`, or install torch's CPU build.",
+    "torch is not installed in the examined Python.",
+    "cpudoctor still checks the machine, but can only predict what torch would do.",
+    "Pass the Python that runs your job with `--python`, or install torch's CPU build.",
 )
 FAILED = Kind(
     "torch.import-failed",
     "`import torch`, or its first operation, raises an exception.",
     "The outer exception often hides the cause, such as an adapter's missing toolkit, an old C++ "
     "runtime or a mix of installations.",
-    "The finding gives the root cause and its remedy.",
+    "Apply the fix in the finding, which is for the root cause.",
 )
 CRASHED = Kind(
     "torch.crashed",
-    "The process dies while it imports torch or runs its first kernels.",
-    "SIGILL means instructions that this CPU lacks. An abort is usually an OpenMP runtime's "
-    "error, and SIGKILL the memory limit.",
-    "Correct the variable that the finding names, or else install the official build again.",
+    "The process crashes while importing torch or running its first kernels.",
+    "SIGILL means that the code uses instructions that this CPU lacks. SIGABRT usually comes from "
+    "an OpenMP runtime error, and SIGKILL from the memory limit.",
+    "Correct the environment variable that the finding names, if any; otherwise reinstall the "
+    "official build of torch.",
 )
 HUNG = Kind(
     "torch.hung",
     "`import torch` did not finish within the time limit.",
     "A slow network disk, a driver that does not answer or an emulator can cause this.",
-    "See where it waits in the finding. If it is merely slow, raise `--timeout`.",
+    "The finding shows where the import is stuck. If it is merely slow, raise `--timeout`.",
 )
 SHADOWED = Kind(
     "torch.shadowed",
     "A file in the script's folder has the name of torch, or of a module that torch imports.",
-    "Python searches that folder first, so the file is imported in its place.",
+    "Python searches the script's folder first, so it imports that file instead of the real "
+    "module.",
     "Rename the file.",
 )
 NOISE = Kind(
     "torch.noise",
-    "`import torch` prints something.",
-    "It often names a missing or mismatched package, and on standard output it spoils pipes.",
-    "Act on the message.",
+    "`import torch` prints a warning or other message.",
+    "The message often names a missing or mismatched package. On standard output, it also ends up "
+    "in piped output.",
+    "Read the message in the finding, and fix what it reports.",
 )
 BUILD = Kind(
     "torch.build",
     "Whether torch was built with oneDNN, OpenMP and an optimised BLAS, and is 2.0 or later.",
-    "Without them, convolutions and matrix products fall back to slow, generic code.",
+    "Without oneDNN, OpenMP and an optimised BLAS, convolutions and matrix multiplication fall "
+    "back to slow, generic code.",
     "Install the official CPU build.",
 )
 GPU_BUILD = Kind(
     "torch.gpu-build",
-    "torch is a CUDA or ROCm build, and finds no GPU.",
-    "It computes on the CPU as the CPU build does, but takes several GB more disk.",
-    "Install the CPU build, or mend the driver if there should be a GPU.",
+    "torch is a CUDA or ROCm build, but finds no GPU.",
+    "A GPU build runs on the CPU just as the CPU build does, but takes several GB more disk space.",
+    "Install the CPU build, or fix the GPU driver if this machine should have a GPU.",
 )
 
 _VC_RUNTIME = "winget install Microsoft.VCRedist.2015+.x64"
