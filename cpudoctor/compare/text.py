@@ -30,7 +30,7 @@ def as_text(fleet: Fleet, colour: bool) -> str:
     blocks += _findings(fleet, colour)
     closing = _tally(fleet)
     if any(folded.finding.status != "ok" for folded in fleet.findings):
-        closing += " More on a finding: cpudoctor explain ID"
+        closing += " For details on a finding, run: cpudoctor explain ID"
     return "\n\n".join([*blocks, closing]) + "\n"
 
 
@@ -64,36 +64,36 @@ def names(labels: Sequence[str]) -> str:
 def _headline(fleet: Fleet) -> str:
     reports, groups = count(len(fleet.members), "report"), len(fleet.groups)
     if groups > 1:
-        return f"{reports} in {groups} groups, the odd ones first."
+        return f"{reports} in {groups} groups. Outliers first, compared with the largest group."
     return (
-        f"{reports}, alike in hardware, limits, software and settings."
+        f"{reports}, with the same hardware, limits, software and settings."
         if len(fleet.members) > 1
         else f"{reports}."
     )
 
 
 def _title(group: Group) -> str:
-    first = f" (the figures are those of {group.labels[0]})" if len(group.members) > 1 else ""
+    first = f" (values shown are from {group.labels[0]})" if len(group.members) > 1 else ""
     return names(group.labels) + first
 
 
 def _short(group: Group) -> str:
     others = len(group.members) - 1
-    return group.members[0].label + (f" and {others} alike" if others else "")
+    return group.members[0].label + (f" (+{others} similar)" if others else "")
 
 
 def _against(group: Group, usual: Group) -> str:
-    return f"{names(group.labels)} against {_short(usual)}"
+    return f"{names(group.labels)} vs {_short(usual)}"
 
 
 def _ranked(group: Group, usual: Group) -> list[str]:
     def entry(number: int, difference: Difference) -> str:
         ahead, behind = (group, usual) if difference.favours == "group" else (usual, group)
-        verdict = f"favours {_short(ahead)}" if difference.favours else "may favour either"
+        verdict = f"Better on {_short(ahead)}" if difference.favours else "Either may be faster"
         details = [f"{verdict}. {difference.why}"]
         if difference.fix:
             details.append(f"fix for {_short(behind)}: {difference.fix}")
-        head = f"{number:>2}. {difference.fact}: {difference.value} against {difference.reference}"
+        head = f"{number:>2}. {difference.fact}: {difference.value} vs {difference.reference}"
         return "\n    ".join(map(_line, [head, *details]))
 
     explained = [difference for difference in group.differences if difference.why]
@@ -106,14 +106,16 @@ def _other_rows(group: Group, usual: Group) -> list[tuple[str, str, str]]:
         for difference in group.differences
         if not difference.why
     ]
-    return [("also differs", _short(group), _short(usual)), *rows] if rows else []
+    return [("other differences", _short(group), _short(usual)), *rows] if rows else []
 
 
 def _findings(fleet: Fleet, colour: bool) -> list[str]:
     def block(folded: Folded) -> str:
         finding, everywhere = folded.finding, len(folded.labels) == len(fleet.members) > _NAMED
         where = (
-            f"on all {len(folded.labels)}" if everywhere else f"on {_line(names(folded.labels))}"
+            f"in all {len(folded.labels)} reports"
+            if everywhere
+            else f"on {_line(names(folded.labels))}"
         )
         if finding.status != "ok":
             finding = replace(finding, evidence=f"{where}\n{finding.evidence}".rstrip("\n"))

@@ -30,7 +30,9 @@ def render(profile: Profile, advice: list[Advice]) -> str:
         f"{markup(profile_text.ceilings(profile))}</p>",
         f"<figure>{chart_svg.draw(chart_of(profile))}</figure>",
         "<h2>Findings</h2>",
-        *([_finding(item) for item in advice] or ["<p>Nothing to mend.</p>"]),
+        *([_finding(item) for item in advice] or ["<p>No problems found.</p>"]),
+        f'<p class="quiet">{markup(profile_text.LEGEND)} '
+        "level: the cache level, or RAM, that supplies most of the bytes.</p>",
         _table(profile, "operators", profile.ops, ("name", "shape", "phase", "level")),
         _table(profile, "phases", profile.phases, ("name",)),
         _table(profile, "modules", profile.modules, ("name",)),

@@ -11,7 +11,11 @@ from cpudoctor.render.finding import finding_text
 from cpudoctor.render.numbers import metric
 from cpudoctor.render.summary import printable
 
-FIGURES = ("time", "share", "FLOP", "bytes", "FLOP/B", "of roof", "verdict")
+FIGURES = ("time", "share", "FLOP", "bytes", "FLOP/B", "of limit", "verdict")
+LEGEND = (
+    "share: of the step's time. FLOP/B: arithmetic intensity. "
+    "of limit: speed as a percentage of the roofline limit."
+)
 _OPERATORS, _MODULES, _CHILDREN = 15, 12, 3
 _NAME, _SHAPE = 24, 30
 _KINDS = {"forward": "model call", "optimizer": "optimizer step", None: "run"}
@@ -23,8 +27,8 @@ def heading(profile: Profile) -> str:
     warm = "" if program.only_warm_up else " after warm-up"
     observing = duration(program.own_seconds / program.steps)
     return (
-        f"{steps}{warm}, torch {program.torch}, {count(program.threads, 'thread')}. "
-        f"Figures are for one step, less {observing} of observing."
+        f"Profiled {steps}{warm}, torch {program.torch}, {count(program.threads, 'thread')}. "
+        f"Figures are per step, and exclude {observing} of profiler overhead."
     )
 
 
@@ -32,16 +36,17 @@ def ceilings(profile: Profile) -> str:
     roofs = profile.roofs
     peaks = [f"{name} {metric(c.value, 'FLOP/s', digits=3)}" for name, c in roofs.peaks.items()]
     levels = [f"{one.name} {metric(one.bandwidth.value, 'B/s', digits=3)}" for one in roofs.levels]
-    return "Measured ceilings: " + ", ".join([*peaks, *levels])
+    return "Measured peak compute and bandwidth: " + ", ".join([*peaks, *levels])
 
 
 def verdict(profile: Profile) -> str:
     steps, total = profile.program.steps, profile.total
     shares = ", ".join(f"{share:.0%} {name}" for name, share in profile.shares.items())
     return (
-        f"The step is {total.verdict} ({shares}).\n"
+        f"The step is {total.verdict} (by time: {shares}).\n"
         f"It takes {duration(total.seconds / steps)}, and would take "
-        f"{duration(profile.roof_seconds / steps)} with every operator at its roof."
+        f"{duration(profile.roof_seconds / steps)} with every operator at its roofline limit "
+        "and no time between operators."
     )
 
 
@@ -81,7 +86,10 @@ def render(profile: Profile, advice: list[Advice], colour: bool) -> str:
     )
     if rest:
         share = sum(row.seconds for row in rest) / profile.total.seconds
-        operators += f"\n   and {len(rest):,} more with {share:.0%} of the time; --report has all"
+        operators += (
+            f"\n   and {len(rest):,} more, taking {share:.0%} of the time; --report FILE lists them"
+        )
+    operators += f"\n{LEGEND}"
     modules = [(_cut(name, 44), *figures(profile, row)) for name, row in _heavy_modules(profile)]
     blocks = [
         f"{heading(profile)}\n{ceilings(profile)}",

@@ -67,7 +67,7 @@ def _axes(chart: Chart) -> list[str]:
         parts += [f'<circle cx="{x}" cy="16" r="5" fill="{COLOURS[verdict]}"/>']
         parts += [_text(x + 10, 20, verdict, "start")]
     if any(point.share for point in chart.points):
-        parts.append(_text(_RIGHT, 20, "area: share of the step's time", "end"))
+        parts.append(_text(_RIGHT, 20, "circle area: share of the step's time", "end"))
     return parts
 
 

@@ -32,7 +32,7 @@ def draw(chart: Chart, legend: bool = False, rows: int = len(ascii_lowercase)) -
         grid[line][next(c for c in near if not grid[line][c].isalpha())] = letter(point.rank)
 
     labels = {cell(1, 10.0**decade)[0]: tick(decade) for decade in chart.y_decades}
-    lines = ["FLOP/s, under the roofs of RAM (.) and of the peak (-)"]
+    lines = ["FLOP/s vs FLOP per byte. Limits: RAM bandwidth (...) and peak compute (---)"]
     lines += [f"{labels.get(n, ''):>{_MARGIN - 1}} |{''.join(row)}" for n, row in enumerate(grid)]
     axis = ""
     for decade in chart.x_decades:

@@ -37,7 +37,7 @@ def machine_rows(report: Report) -> list[tuple[str, str]]:
         "Caches": [
             f"{level.capitalize()} {size(n)}" for level, n in sorted(machine.caches.items())
         ],
-        "Budget": _budget(machine),
+        "CPU budget": _budget(machine),
         "Memory": (
             ram.total and size(ram.total),
             ram.available is not None and f"{size(ram.available)} available",
@@ -64,9 +64,9 @@ def _budget(machine: Machine) -> list[object]:
     narrowed = machine.cpuset and len(machine.cpuset) != machine.logical_cpus
     return [
         machine.budget and count(machine.budget, "CPU"),
-        machine.allowed_cpus and f"allowed {format_list(machine.allowed_cpus)}",
+        machine.allowed_cpus and f"allowed CPU IDs {format_list(machine.allowed_cpus)}",
         narrowed and f"cpuset {format_list(machine.cpuset or ())}",
-        machine.cpu_quota and f"quota {machine.cpu_quota:g}",
+        machine.cpu_quota and f"quota of {count(machine.cpu_quota, 'CPU')}",
     ]
 
 
@@ -77,7 +77,7 @@ def _torch(snapshot: Snapshot) -> list[object]:
         torch.state != "ok" and torch.state.replace("-", " "),
         python and python.version and f"Python {python.version}",
         torch.threads and count(torch.threads, "thread"),
-        torch.interop_threads and f"{torch.interop_threads} inter-op",
+        torch.interop_threads and count(torch.interop_threads, "inter-op thread"),
         torch.capability and f"{torch.capability} kernels",
     ]
 

@@ -32,12 +32,20 @@ def render(roofline: Roofline) -> str:
     peak, bandwidth = roofline.peak, roofline.bandwidth
     ceilings = [
         (
-            f"Peak ({roofline.dtype})",
+            f"Peak compute ({roofline.dtype})",
             metric(peak.value, "FLOP/s"),
             f"{peak.source}: {peak.method}",
         ),
-        ("Bandwidth", metric(bandwidth.value, "B/s"), f"{bandwidth.source}: {bandwidth.method}"),
-        ("Balance", f"{roofline.balance:.2f} FLOP/B", "an operator below this is memory-bound"),
+        (
+            "Memory bandwidth",
+            metric(bandwidth.value, "B/s"),
+            f"{bandwidth.source}: {bandwidth.method}",
+        ),
+        (
+            "Machine balance",
+            f"{roofline.balance:.2f} FLOP/B",
+            "operators with fewer FLOP per byte are memory-bound",
+        ),
     ]
     ops = [
         (
@@ -53,7 +61,7 @@ def render(roofline: Roofline) -> str:
     ]
     table = tabulate(
         ops,
-        ("operator", "shape", "FLOP", "bytes", "FLOP/B", "verdict", "at best"),
+        ("operator", "shape", "FLOP", "bytes", "FLOP/B", "verdict", "min time"),
         colalign=("left", "left", "right", "right", "right", "left", "right"),
         disable_numparse=True,
     )

@@ -69,7 +69,7 @@ def run(
         if interrupted:
             return 130
         raise Failure(
-            f"one run did not get through its first steps in {duration(request.budget)}; "
+            f"the first trial did not finish within {duration(request.budget)}; "
             "give a larger --budget, or a shorter command"
         )
     origin = tuned_on(space.snapshot.machine, search.trials[0].torch)
@@ -96,7 +96,7 @@ def _validate(command: list[str], options: Options, request: Request) -> Metric 
             raise BadInput("--higher-is-better needs --metric")
         return None
     if not command:
-        raise BadInput("--metric needs a command that prints the figure")
+        raise BadInput("--metric needs a command that prints the number to optimize")
     try:
         return Metric(re.compile(request.metric, re.MULTILINE), request.higher_is_better)
     except (re.error, OverflowError, RecursionError) as error:
@@ -119,17 +119,20 @@ def _space(options: Options, plan: Path | None, boosts: tuple[str, ...], lower: 
     except PlanError as error:
         raise Failure(str(error)) from error
     if lower and not snapshot.machine.isa.get("bf16"):
-        console.note("this CPU has no bfloat16 instructions, so --allow-bf16 adds no candidate")
+        console.note("this CPU has no bfloat16 instructions, so --allow-bf16 has no effect")
     return space
 
 
 def _warning(command: list[str], options: Options, request: Request, metric: Metric | None) -> str:
     copies = f", {options.processes} copies at once" if (options.processes or 1) > 1 else ""
-    often = f"will run many times{copies}, for up to {duration(request.budget)} in all"
+    often = f"will run many times{copies}, for up to {duration(request.budget)} in total"
     if not command:
         return f"the built-in workload {often}"
-    ending = "runs to its end" if metric else "is ended after a few steps, if it gets that far"
-    return f"the command {often}. Each time it {ending}; what it writes is written each time"
+    ending = "runs to completion" if metric else "is killed once a few steps have been timed"
+    return (
+        f"the command {often}. Each trial {ending}. "
+        "Every trial repeats the command's side effects, such as writing files"
+    )
 
 
 @contextlib.contextmanager
@@ -164,7 +167,7 @@ def _progress(budget: float) -> Iterator[Callable[[str, float], None]]:
         def say(label: str, seconds: float) -> None:
             if label != said[0]:
                 said[0] = label
-                console.note(f"{seconds:3.0f} of {budget:.0f} s: {label}")
+                console.note(f"{seconds:3.0f} of {budget:.0f} s: {render.describe(label)}")
 
         yield say
         return
@@ -180,5 +183,5 @@ def _progress(budget: float) -> Iterator[Callable[[str, float], None]]:
     ) as bar:
         task = bar.add_task("", total=budget)
         yield lambda label, seconds: bar.update(
-            task, completed=seconds, description=label, refresh=True
+            task, completed=seconds, description=render.describe(label), refresh=True
         )

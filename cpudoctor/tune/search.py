@@ -128,7 +128,7 @@ class Search:
             if self._spoilt or self._time_left() < pairs * self._pair_seconds() + needed:
                 return
             needed += seconds * (round == 0)
-            rival = round and self._run(incumbent, "the best so far")
+            rival = round and self._run(incumbent, "the best settings so far")
             if rival and rival.failure:
                 self._fall_back(rival)
                 return
@@ -160,7 +160,7 @@ class Search:
                 return
             winner_first = len(self.pairs) % 2 == 0
             stock = None if winner_first else self._stock()
-            winner = self._run(self.best, "the winner, on new runs")
+            winner = self._run(self.best, "confirming the best settings")
             if winner.failure:
                 self._fall_back(winner)
             else:
@@ -176,7 +176,7 @@ class Search:
         self._reject(label, failed)
 
     def _stock(self) -> Trial:
-        trial = self._run(STOCK, "stock")
+        trial = self._run(STOCK, "baseline (no tuning)")
         if trial.failure:
             raise Failure(f"without any tuning, the command {trial.failure}")
         return trial
@@ -205,7 +205,8 @@ class Search:
         tolerance = _HALF_TOLERANCE if BF16 in trial.setup.boosts else _TOLERANCE
         if changed := changed_result(self.runs(STOCK), trial, tolerance):
             self.trials = [other for other in self.trials if other is not trial]
-            return replace(trial, failure=f"changed the result ({changed})")
+            which = changed.replace(" ", " #")
+            return replace(trial, failure=f"changed the result: {which} differs from the baseline")
         return trial
 
     def _is_disturbed(self, trial: Trial) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 from tabulate import tabulate
 
 from cpudoctor.core.machine.cpulist import format_list
+from cpudoctor.core.plan.allocator import PRELOADED
+from cpudoctor.core.plan.boosts import BOOSTS
 from cpudoctor.core.plan.planner import Plan
 from cpudoctor.core.words import count, duration, size
 from cpudoctor.model.documents import plan_document
@@ -15,7 +17,25 @@ from cpudoctor.tune import evidence
 from cpudoctor.tune.search import Search
 from cpudoctor.tune.trial import STOCK, Setup, can_compare
 
-_MEASURES = {"steps": "a step", "whole": "the whole command", "metric": "the metric"}
+_MEASURES = {"steps": "time per step", "whole": "total run time", "metric": "the metric"}
+# Saved plans hold the labels, so they are spelt out only when printed.
+_DESCRIPTIONS = {
+    "the plan": "the starting plan",
+    "the plan with its boosts": "the starting plan with boosts",
+    "the stock allocator": "default malloc settings",
+    "huge pages": "huge pages for tensors",
+    "passive waiting": "OMP_WAIT_POLICY=PASSIVE",
+    "active waiting": "OMP_WAIT_POLICY=ACTIVE",
+    "libiomp5": "Intel OpenMP (libiomp5)",
+    "libomp": "LLVM OpenMP (libomp)",
+    **{name: f"{name} allocator" for name in PRELOADED},
+    **{name: f"{name} boost on" for name in BOOSTS},
+    **{f"no {name}": f"{name} boost off" for name in BOOSTS},
+}
+
+
+def describe(label: str) -> str:
+    return _DESCRIPTIONS.get(label, label)
 
 
 def document(search: Search, plan: Plan, measures: str | None, interrupted: bool) -> dict[str, Any]:
@@ -47,41 +67,50 @@ def render(search: Search, plan: Plan, measures: str | None) -> str:
 
 def _races(search: Search) -> str:
     tried = [race for race in search.races.values() if race.outcome != "untried"]
-    rows = [(r.label, r.outcome, r.reason or f"about {r.speedup:.2f}x") for r in tried]
-    table = tabulate(rows, ("change", "outcome", "against the best so far"), disable_numparse=True)
-    untried = ", ".join(race.label for race in search.races.values() if race not in tried)
-    return "\n".join(filter(None, [table if rows else "", untried and f"No time for: {untried}."]))
+    rows = [(describe(r.label), r.outcome, r.reason or f"about {r.speedup:.2f}x") for r in tried]
+    table = tabulate(rows, ("change", "outcome", "speed vs the best so far"), disable_numparse=True)
+    untried = ", ".join(describe(r.label) for r in search.races.values() if r not in tried)
+    skipped = untried and f"Not tried, for lack of time: {untried}."
+    return "\n".join(filter(None, [table if rows else "", skipped]))
 
 
 def _conditions(search: Search) -> str:
     stock, trials = search.runs(STOCK), search.trials
     deviation, freedom = evidence.noise(trials)
-    parts = [count(len(trials), "run")]
+    parts = [f"Timed {count(len(trials), 'run')}"]
     if len(stock) > 1:
-        parts.append(f"stock against itself (A/A) gave {stock[0].cost / stock[1].cost:.2f}x")
+        parts.append(
+            f"the ratio between two identical baseline runs was {stock[0].cost / stock[1].cost:.2f}x"
+        )
     if freedom:
-        parts.append(f"a run varies by {deviation:.1%}")
+        parts.append(f"run-to-run noise is {deviation:.1%}")
     if search.repeated:
-        parts.append(f"{search.repeated} disturbed and repeated")
+        parts.append(f"repeated {count(search.repeated, 'run')} that other load disturbed")
     lines = ["; ".join(parts) + "."]
     best = search.runs(search.best) or stock
     waited = statistics.median(run.waited for run in best)
     stolen = statistics.median(run.stolen for run in trials)
     if max(waited, stolen) > 0.1:
-        lines.append(f"The machine was busy: {waited:.0%} run-queue time, {stolen:.0%} steal.")
+        lines.append(
+            f"The machine was busy: threads waited for a CPU {waited:.0%} of the time, "
+            f"and the hypervisor took {stolen:.0%} (steal time)."
+        )
     if not can_compare(stock):
-        lines.append("Results were not compared: that needs two stock runs with the same outputs.")
+        lines.append(
+            "Model outputs were not checked for changes: that needs two baseline runs with the "
+            "same losses or outputs. Set a random seed if your script has none."
+        )
     return "\n".join(lines)
 
 
 def _verdict(search: Search, measures: str | None) -> str:
     result, line = search.result, search.result.verdict + ":"
     if result.speedup is None:
-        return f"{line} the winner could not be measured again"
-    bounds = (
-        f" (95%: {result.interval[0]:.2f} to {result.interval[1]:.2f})" if result.interval else ""
-    )
-    line += f" {result.speedup:.2f}x stock{bounds}, from {count(len(search.pairs), 'pair')} of runs"
+        return f"{line} the best settings could not be confirmed on new runs"
+    line += f" {result.speedup:.2f}x the speed of the untuned baseline"
+    if result.interval:
+        line += f" (95% confidence interval {result.interval[0]:.2f} to {result.interval[1]:.2f})"
+    line += f", from {count(len(search.pairs), 'pair')} of runs"
     before, after = (
         statistics.median(run.cost for run in runs) for runs in zip(*search.pairs, strict=True)
     )
@@ -91,12 +120,13 @@ def _verdict(search: Search, measures: str | None) -> str:
     if (old := _peak(search, STOCK)) and (new := _peak(search, search.best)):
         facts.append(f"peak memory {size(old)} -> {size(new)}")
     if result.verdict == "inconclusive":
-        facts.append("a larger --budget would narrow it")
+        facts.append("a larger --budget would give a more precise result")
     return "\n".join(filter(None, [line, "; ".join(facts)]))
 
 
 def _settings(plan: Plan) -> str:
     lines = [f"{name}={value}" for name, value in plan.env.items() if value is not None]
-    lines += [f"CPUs {format_list(plan.cpus)}"] * bool(plan.cpus)
+    lines += [f"CPU affinity: {format_list(plan.cpus)}"] * bool(plan.cpus)
     lines += [f"boosts: {', '.join(plan.boosts)}"] * bool(plan.boosts)
-    return "\n  ".join(["The plan:", *lines]) if lines else "No setting earned a place in the plan."
+    empty = "The plan is empty: no setting was measurably faster than the baseline."
+    return "\n  ".join(["Settings in the plan:", *lines]) if lines else empty
