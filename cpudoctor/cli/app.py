@@ -382,8 +382,8 @@ def tune(
     killed after a few steps, unless you pass --metric. Every trial repeats the command's side
     effects.
 
-    Settings that you pass, such as --threads, stay fixed. --processes N times N copies at once.
-    Without a command, tunes a built-in workload.
+    Settings that you pass, such as --threads, stay fixed. With --processes N, each trial runs N
+    copies at once. Without a command, tunes a built-in workload.
 
     \b
     Example:

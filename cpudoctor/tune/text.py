@@ -79,9 +79,8 @@ def _conditions(search: Search) -> str:
     deviation, freedom = evidence.noise(trials)
     parts = [f"Timed {count(len(trials), 'run')}"]
     if len(stock) > 1:
-        parts.append(
-            f"the ratio between two identical baseline runs was {stock[0].cost / stock[1].cost:.2f}x"
-        )
+        ratio = stock[0].cost / stock[1].cost
+        parts.append(f"the ratio between two identical baseline runs was {ratio:.2f}x")
     if freedom:
         parts.append(f"run-to-run noise is {deviation:.1%}")
     if search.repeated:
