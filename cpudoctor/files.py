@@ -1,10 +1,8 @@
-"""Users' files: read in any of the usual encodings and within a size limit, written atomically."""
+"""Users' files: read within a size limit, written atomically."""
 
-import codecs
 import contextlib
 import json
 import os
-import re
 import stat
 import tempfile
 from pathlib import Path
@@ -12,15 +10,6 @@ from typing import NoReturn
 
 from cpudoctor.core.words import size
 from cpudoctor.errors import BadInput, Failure
-
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -34,34 +23,6 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def read_text(path: Path, limit: int) -> str:
-    try:
-        text = _decode(read_bytes(path, limit))
-    except UnicodeError as error:
-        raise BadInput(f"{path}: the text is cut short or damaged") from error
-    # Some Windows tools end a file with Ctrl-Z, or add a second byte order mark.
-    text = text.lstrip("\ufeff").rstrip("\x1a")
-    if "\0" in text:
-        raise BadInput(f"{path}: not a text file")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if data[:2].count(0) == 1:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        # A script may name its encoding. Otherwise, all that we look for is ASCII.
-        if declared := re.match(rb"(?:.*\n)?[ \t]*#.*?coding[:=][ \t]*([-\w.]+)", data[:400]):
-            with contextlib.suppress(LookupError):
-                return data.decode(declared[1].decode(), "replace")
-        return data.decode("cp1252", "replace")
-
-
 def read_json(path: Path, limit: int) -> object:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a number")
@@ -70,11 +31,16 @@ def read_json(path: Path, limit: int) -> object:
         """Some tools rewrite 4 as 4.0."""
         return int(literal[:-2]) if literal.endswith(".0") else float(literal)
 
-    text = read_text(path, limit)
-    if not text.strip():
+    data = read_bytes(path, limit)
+    if not data.strip():
         raise BadInput(f"{path}: the file is empty")
     try:
-        return json.loads(text, parse_constant=refuse, parse_float=number)
+        # It tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
+        return json.loads(data, parse_constant=refuse, parse_float=number)
+    except UnicodeError as error:
+        raise BadInput(
+            f"{path}: cut short, or not UTF-8 or UTF-16 text; save it as UTF-8"
+        ) from error
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path}: not JSON, or cut short ({error})") from error
 

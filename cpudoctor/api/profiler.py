@@ -15,11 +15,12 @@ from cpudoctor.core.machine.host import Host
 from cpudoctor.errors import BadInput, Failure
 from cpudoctor.files import write_atomically
 from cpudoctor.inside.profiler.session import Session
+from cpudoctor.model.report import Finding
 from cpudoctor.probes.collect import survey
 from cpudoctor.profiling import analysis, files
 from cpudoctor.profiling import page as profile_page
 from cpudoctor.profiling import text as profile_text
-from cpudoctor.profiling.findings import Advice, advise
+from cpudoctor.profiling.findings import advise
 from cpudoctor.profiling.recording import Recording, read_recording
 from cpudoctor.roofline.ceilings import Bench
 
@@ -35,7 +36,7 @@ class Profile:
     @property
     def findings(self) -> Findings:
         """The largest saving first."""
-        return Findings(advice.finding for advice in self._judged[1])
+        return Findings(self._judged[1])
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `cpudoctor profile --json` prints."""
@@ -70,7 +71,7 @@ class Profile:
         return "the block ran no operator" if self._recording else "the block has not ended"
 
     @cached_property
-    def _judged(self) -> tuple[analysis.Profile, list[Advice]]:
+    def _judged(self) -> tuple[analysis.Profile, list[Finding]]:
         recording, host = self._recording, Host()
         if not (recording and recording.operators):
             raise RuntimeError(f"there is no profile: {self._obstacle}")

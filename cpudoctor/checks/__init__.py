@@ -21,7 +21,7 @@ from cpudoctor.checks import (  # noqa: F401  # isort: skip
     live,
     ranks,
 )
-from cpudoctor.checks.base import CATALOGUE, CHECKS, Case
+from cpudoctor.checks.base import CATALOGUE, CHECKS, Case, run_check
 from cpudoctor.model.report import WORST_FIRST, Finding
 from cpudoctor.model.snapshot import Snapshot
 
@@ -31,15 +31,8 @@ __all__ = ["CATALOGUE", "diagnose", "memory_alarms", "worst_first"]
 def diagnose(snapshot: Snapshot) -> list[Finding]:
     """A watched program is judged once for each kind of process in it."""
     views = [Case(view) for view in run.views(snapshot)]
-    findings = []
-    for (kind, check), case in itertools.product(CHECKS, views):
-        try:
-            findings += list(check(case))
-        except Exception as error:
-            evidence = f"{type(error).__name__}: {error}"
-            findings.append(
-                kind("unknown", "this check crashed, which is a bug in cpudoctor", evidence)
-            )
+    pairs = itertools.product(CHECKS, views)
+    findings = [found for (kind, check), case in pairs for found in run_check(kind, check, case)]
     return worst_first(dict.fromkeys(findings))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
+from typing import TypeVar, cast
 
 from cpudoctor.core.plan.planner import Options, Plan, make_plan
 from cpudoctor.core.variables import threads
@@ -15,6 +15,7 @@ from cpudoctor.model.report import Finding, Status
 from cpudoctor.model.snapshot import Python, Snapshot
 from cpudoctor.shells import SHELLS
 
+T = TypeVar("T")
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
 
 
@@ -140,6 +141,15 @@ def check(kind: Kind) -> Callable[[Check], Check]:
         return function
 
     return register
+
+
+def run_check(kind: Kind, function: Callable[[T], Iterable[Finding]], subject: T) -> list[Finding]:
+    """One check that crashes does not hide the others."""
+    try:
+        return list(function(subject))
+    except Exception as error:
+        evidence = f"{type(error).__name__}: {error}"
+        return [kind("unknown", "this check crashed, which is a bug in cpudoctor", evidence)]
 
 
 def from_review(kind: Kind) -> Kind:

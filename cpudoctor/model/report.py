@@ -15,6 +15,8 @@ class Finding:
     summary: str
     evidence: str = ""
     fix: str = ""
+    # The most that the fix could save in one step, where that was measured.
+    saves_seconds: float | None = None
 
     @property
     def topic(self) -> str:

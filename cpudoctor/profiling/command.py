@@ -57,15 +57,15 @@ def run(
     program = recording.program
     with bench(program.python, program.threads) as machine:
         profile = analyse(recording, machine.roofs(precisions(recording), program.torch, fresh))
-    advice = advise(profile)
+    findings = advise(profile)
     try:
         for report in output.reports:
-            write_atomically(report, files.writer(report)(profile, advice).encode())
+            write_atomically(report, files.writer(report)(profile, findings).encode())
     finally:
         if output.json:
-            console.show(dumps(files.document(profile, advice)))
+            console.show(dumps(files.document(profile, findings)))
         else:
-            console.show(text.render(profile, advice, console.wants_colour(sys.stdout)))
+            console.show(text.render(profile, findings, console.wants_colour(sys.stdout)))
     return 130 if status in (-signal.SIGINT, 130) else int(bool(status))
 
 

@@ -7,20 +7,20 @@ from typing import Any
 
 from cpudoctor.errors import BadInput
 from cpudoctor.model.documents import FORMAT, dumps
+from cpudoctor.model.report import Finding
 from cpudoctor.profiling import page
 from cpudoctor.profiling.analysis import Profile, Row
-from cpudoctor.profiling.findings import Advice
 
 
-def writer(path: Path) -> Callable[[Profile, list[Advice]], str]:
+def writer(path: Path) -> Callable[[Profile, list[Finding]], str]:
     if path.suffix.lower() in (".html", ".htm"):
         return page.render
     if path.suffix.lower() == ".json":
-        return lambda profile, advice: dumps(document(profile, advice))
+        return lambda profile, findings: dumps(document(profile, findings))
     raise BadInput(f"{path}: a profile's name must end in .json or .html")
 
 
-def document(profile: Profile, advice: list[Advice]) -> dict[str, Any]:
+def document(profile: Profile, findings: list[Finding]) -> dict[str, Any]:
     program, roofs = profile.program, profile.roofs
     peak, bandwidth = roofs.peaks["float32"], roofs.levels[-1].bandwidth
     return {
@@ -52,7 +52,7 @@ def document(profile: Profile, advice: list[Advice]) -> dict[str, Any]:
         "step_observing_seconds": program.own_seconds / program.steps,
         "verdict": profile.total.verdict,
         "cost_coverage": profile.covered,
-        "findings": [{**asdict(item.finding), "saves_seconds": item.seconds} for item in advice],
+        "findings": [asdict(item) for item in findings],
         "phases": [_figures(row) for row in profile.phases],
         "modules": [_figures(row) for row in profile.modules],
         "ops": [

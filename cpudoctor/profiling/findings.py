@@ -1,10 +1,10 @@
-"""What a profile shows, each with the most time that mending it could save."""
+"""What a profile shows, each finding with the most time that its fix could save."""
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
-from cpudoctor.checks.base import Kind, lines
+from cpudoctor.checks.base import Kind, lines, run_check
 from cpudoctor.core.words import count, duration
 from cpudoctor.model.report import Finding, Status
 from cpudoctor.profiling.analysis import Profile, Row
@@ -30,7 +30,7 @@ MISALIGNED = Kind(
     "profile.misaligned-weights",
     "Weights start at addresses that are not multiples of 64, as when they are mapped from a file.",
     "Vector loads then straddle cache lines, which slows the products that stream the weights.",
-    "Copy each weight once after loading, or use `cpudoctor run --boost`.",
+    "Copy each weight once after loading, or use `cpudoctor run --frozen-weights`.",
 )
 STRIDED = Kind(
     "profile.non-contiguous-weights",
@@ -84,34 +84,26 @@ _COPIES = ("clone", "copy_", "_to_copy")
 _BOOST = "start it with: cpudoctor run --boost"
 
 
-@dataclass(frozen=True)
-class Advice:
-    finding: Finding
-    # At most, in one step. None where the finding is not about time.
-    seconds: float | None = None
-
-
-def advise(profile: Profile) -> list[Advice]:
+def advise(profile: Profile) -> list[Finding]:
     """The largest saving first."""
-    checks = (_emulated, _unfused, _weights, _thin, _layout, _churn, _starved, _partial)
-    found = [advice for check in checks for advice in check(profile)]
-    return sorted(found, key=lambda advice: -(advice.seconds or 0))
+    found = [finding for kind, check in _CHECKS for finding in run_check(kind, check, profile)]
+    return sorted(found, key=lambda finding: -(finding.saves_seconds or 0))
 
 
-def _advice(
+def _with_saving(
     profile: Profile,
     kind: Kind,
     saving: float,
     text: tuple[str, str, str],
     shown_from: float = _NOTICEABLE,
     warns_from: float = _COSTLY,
-) -> Iterator[Advice]:
+) -> Iterator[Finding]:
     share, each = saving / (profile.total.seconds or 1), saving / profile.program.steps
     if share >= shown_from:
         summary, evidence, fix = text
         status: Status = "warn" if share >= warns_from else "info"
         stake = f"could save at most {duration(each)} a step ({share:.0%})"
-        yield Advice(kind(status, summary, lines(stake, evidence), fix), each)
+        yield replace(kind(status, summary, lines(stake, evidence), fix), saves_seconds=each)
 
 
 def _at(place: str | None, change: str) -> str:
@@ -126,7 +118,7 @@ def _seconds(rows: Iterable[Row]) -> float:
     return sum(row.seconds for row in rows)
 
 
-def _emulated(profile: Profile) -> Iterator[Advice]:
+def _emulated(profile: Profile) -> Iterator[Finding]:
     program, peaks = profile.program, profile.roofs.peaks
     for dtype in HALVES:
         rows = [r for r in profile.details if r.dtype == dtype and is_product(r.name) and r.flops]
@@ -144,10 +136,10 @@ def _emulated(profile: Profile) -> Iterator[Advice]:
             )
             evidence = f"its measured peak is {speed:.2f} of float32's"
             text = (f"products run in {dtype}, which this CPU emulates", evidence, fix)
-            yield from _advice(profile, EMULATED, saving, text, 0, _NOTICEABLE)
+            yield from _with_saving(profile, EMULATED, saving, text, 0, _NOTICEABLE)
 
 
-def _unfused(profile: Profile) -> Iterator[Advice]:
+def _unfused(profile: Profile) -> Iterator[Finding]:
     rows = [row for row in profile.details if row.phase == "optimizer"]
     plain = [row for row in rows if not row.name.startswith("_fused")]
     fusable = {name: known for name, known in profile.program.optimizers.items() if known.fusable}
@@ -163,10 +155,10 @@ def _unfused(profile: Profile) -> Iterator[Advice]:
     steps = profile.program.steps
     evidence = f"it takes {duration(_seconds(plain) / steps)} a step"
     text = (f"{name} is not fused", evidence, _at(known.at, f"give {name} fused=True"))
-    yield from _advice(profile, UNFUSED, max(0, _seconds(plain) - fused), text, 0, _NOTICEABLE)
+    yield from _with_saving(profile, UNFUSED, max(0, _seconds(plain) - fused), text, 0, _NOTICEABLE)
 
 
-def _weights(profile: Profile) -> Iterator[Advice]:
+def _weights(profile: Profile) -> Iterator[Finding]:
     program = profile.program
 
     def affected(test: Callable[[Weights], object]) -> tuple[list[Row], str, str | None]:
@@ -187,18 +179,22 @@ def _weights(profile: Profile) -> Iterator[Advice]:
         saving = sum(min(r.above_roof, (r.bytes or 0) / ram) for r in rows if is_product(r.name))
         fix = f"{before}, add: for p in model.parameters(): p.data = p.data.clone()"
         text = ("weights are not aligned to 64 bytes", where, fix)
-        yield from _advice(profile, MISALIGNED, saving, text, 0, _NOTICEABLE)
+        yield from _with_saving(profile, MISALIGNED, saving, text, 0, _NOTICEABLE)
     rows, where, before = affected(lambda weights: weights.strided)
     if before:
         fix = f"{before}, add: for p in model.parameters(): p.data = p.data.contiguous()"
         text = ("weights are not contiguous", where, fix)
-        yield from _advice(profile, STRIDED, sum(r.above_roof for r in rows), text, 0, _NOTICEABLE)
+        yield from _with_saving(
+            profile, STRIDED, sum(r.above_roof for r in rows), text, 0, _NOTICEABLE
+        )
     rows, where, before = affected(lambda weights: weights.denormal >= 0.001)
     if before:
         most = max(weights.denormal for weights in program.weights.values())
         fix = "right after `import torch`, add: torch.set_flush_denormal(True)"
         text = (f"up to {most:.1%} of a weight's values are denormal", where, fix)
-        yield from _advice(profile, DENORMAL, sum(r.above_roof for r in rows), text, 0, _NOTICEABLE)
+        yield from _with_saving(
+            profile, DENORMAL, sum(r.above_roof for r in rows), text, 0, _NOTICEABLE
+        )
 
 
 def _is_thin(row: Row) -> bool:
@@ -208,7 +204,7 @@ def _is_thin(row: Row) -> bool:
     return row.verdict == "memory-bound" and (len(shape) == 1 or shape[0] <= _THIN_ROWS)
 
 
-def _thin(profile: Profile) -> Iterator[Advice]:
+def _thin(profile: Profile) -> Iterator[Finding]:
     rows = [
         row
         for row in profile.ops
@@ -225,7 +221,7 @@ def _thin(profile: Profile) -> Iterator[Advice]:
             f"{_at(worst.at, 'pass a larger batch')}, or {_BOOST}",
         )
         saving = sum(row.above_roof for row in rows)
-        yield from _advice(profile, THIN, saving, text, _COSTLY, _DOMINANT)
+        yield from _with_saving(profile, THIN, saving, text, _COSTLY, _DOMINANT)
 
 
 def _reorders(row: Row) -> bool:
@@ -238,7 +234,7 @@ def _reorders(row: Row) -> bool:
     return alike and len(source.order) == len(target.order) and source.order != target.order
 
 
-def _layout(profile: Profile) -> Iterator[Advice]:
+def _layout(profile: Profile) -> Iterator[Finding]:
     rows = [row for row in profile.details if _reorders(row)]
     if rows:
         worst = _heaviest([row for row in rows if row.phase != "backward"] or rows)
@@ -247,10 +243,10 @@ def _layout(profile: Profile) -> Iterator[Advice]:
             f"the largest is {worst.shape}" + (f", in {worst.module}" if worst.module else ""),
             _at(worst.at, "keep one layout, so that no .contiguous() or .reshape() has to copy"),
         )
-        yield from _advice(profile, LAYOUT, _seconds(rows), text, _COSTLY, _DOMINANT)
+        yield from _with_saving(profile, LAYOUT, _seconds(rows), text, _COSTLY, _DOMINANT)
 
 
-def _churn(profile: Profile) -> Iterator[Advice]:
+def _churn(profile: Profile) -> Iterator[Finding]:
     usage = [step for step in profile.program.usage if step]
     if not usage or profile.program.only_warm_up:
         return
@@ -262,10 +258,10 @@ def _churn(profile: Profile) -> Iterator[Advice]:
             f"{kernel:.0%} of the CPU time goes to the kernel",
             "start it with: cpudoctor run",
         )
-        yield from _advice(profile, CHURN, kernel * profile.total.seconds, text)
+        yield from _with_saving(profile, CHURN, kernel * profile.total.seconds, text)
 
 
-def _starved(profile: Profile) -> Iterator[Advice]:
+def _starved(profile: Profile) -> Iterator[Finding]:
     program = profile.program
     if data := program.data:
         fix = f"give the DataLoader num_workers={data.workers * 2 or 2}, persistent_workers=True"
@@ -275,10 +271,10 @@ def _starved(profile: Profile) -> Iterator[Advice]:
             "while they wait for a disk",
             _at(data.at, fix),
         )
-        yield from _advice(profile, STARVED, program.data_seconds, text, _COSTLY, _DOMINANT)
+        yield from _with_saving(profile, STARVED, program.data_seconds, text, _COSTLY, _DOMINANT)
 
 
-def _partial(profile: Profile) -> Iterator[Advice]:
+def _partial(profile: Profile) -> Iterator[Finding]:
     program = profile.program
     ceilings = (*profile.roofs.peaks.values(), *(one.bandwidth for one in profile.roofs.levels))
     sums = [row for row in profile.ops if (row.name, row.phase) == ("add", "backward")]
@@ -335,4 +331,16 @@ def _partial(profile: Profile) -> Iterator[Advice]:
         ),
     ):
         if applies:
-            yield Advice(PARTIAL("info" if status == "info" else "unknown", summary, "", fix))
+            yield PARTIAL("info" if status == "info" else "unknown", summary, "", fix)
+
+
+_CHECKS = (
+    (EMULATED, _emulated),
+    (UNFUSED, _unfused),
+    (MISALIGNED, _weights),
+    (THIN, _thin),
+    (LAYOUT, _layout),
+    (CHURN, _churn),
+    (STARVED, _starved),
+    (PARTIAL, _partial),
+)

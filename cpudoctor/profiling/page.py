@@ -5,10 +5,10 @@ import hashlib
 from collections.abc import Iterable
 from importlib.resources import files
 
+from cpudoctor.model.report import Finding
 from cpudoctor.profiling import text as profile_text
 from cpudoctor.profiling.analysis import Profile, Row
 from cpudoctor.profiling.chart import chart_of
-from cpudoctor.profiling.findings import Advice
 from cpudoctor.render import chart_svg
 from cpudoctor.render.chart_svg import markup
 
@@ -16,7 +16,7 @@ MOST_ROWS = 2000
 _NUMBERS = ("calls", *profile_text.FIGURES[:-1])
 
 
-def render(profile: Profile, advice: list[Advice]) -> str:
+def render(profile: Profile, findings: list[Finding]) -> str:
     style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("ascii") for kind in ("css", "js")
     )
@@ -30,7 +30,7 @@ def render(profile: Profile, advice: list[Advice]) -> str:
         f"{markup(profile_text.ceilings(profile))}</p>",
         f"<figure>{chart_svg.draw(chart_of(profile))}</figure>",
         "<h2>Findings</h2>",
-        *([_finding(item) for item in advice] or ["<p>No problems found.</p>"]),
+        *([_finding(item) for item in findings] or ["<p>No problems found.</p>"]),
         f'<p class="quiet">{markup(profile_text.LEGEND)} '
         "level: the cache level, or RAM, that supplies most of the bytes.</p>",
         _table(profile, "operators", profile.ops, ("name", "shape", "phase", "level")),
@@ -49,8 +49,7 @@ def render(profile: Profile, advice: list[Advice]) -> str:
     )
 
 
-def _finding(advice: Advice) -> str:
-    finding = advice.finding
+def _finding(finding: Finding) -> str:
     parts = [f"<b>{markup(finding.summary)}</b> <span class='quiet'>{finding.id}</span>"]
     parts += map(markup, finding.evidence.splitlines())
     parts += [f"fix: <code>{markup(finding.fix)}</code>"] if finding.fix else []

@@ -3,9 +3,9 @@
 from tabulate import tabulate
 
 from cpudoctor.core.words import count, duration
+from cpudoctor.model.report import Finding
 from cpudoctor.profiling.analysis import Profile, Row
 from cpudoctor.profiling.chart import chart_of
-from cpudoctor.profiling.findings import Advice
 from cpudoctor.render import chart_text
 from cpudoctor.render.finding import finding_text
 from cpudoctor.render.numbers import metric
@@ -68,7 +68,7 @@ def calls(profile: Profile, row: Row) -> str:
     return f"{each:.0f}" if each >= 10 else f"{each:.2g}"
 
 
-def render(profile: Profile, advice: list[Advice], colour: bool) -> str:
+def render(profile: Profile, findings: list[Finding], colour: bool) -> str:
     shown, rest = profile.ops[:_OPERATORS], profile.ops[_OPERATORS:]
     operators = _table(
         ("", "operator", "shape", "phase", "calls"),
@@ -99,9 +99,9 @@ def render(profile: Profile, advice: list[Advice], colour: bool) -> str:
         modules and _table(("module",), modules),
         verdict(profile),
     ]
-    findings = "\n".join(finding_text(item.finding, colour) for item in advice)
+    found = "\n".join(finding_text(item, colour) for item in findings)
     texts = [printable(block) for block in blocks if isinstance(block, str)]
-    return "\n\n".join([*texts, *filter(None, [findings])]) + "\n"
+    return "\n\n".join([*texts, *filter(None, [found])]) + "\n"
 
 
 def _heavy_modules(profile: Profile) -> list[tuple[str, Row]]:

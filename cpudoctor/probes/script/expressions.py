@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cpudoctor.errors import BadInput
-from cpudoctor.files import read_text
+from cpudoctor.files import read_bytes
 from cpudoctor.model.snapshot import HalfUse, Place
 from cpudoctor.probes.script import values
 from cpudoctor.probes.script.effects import Effects
@@ -188,9 +188,10 @@ class Evaluator(ABC):
 
     def _dotenv(self, file: Any) -> dict[str, Any]:
         try:
-            text = read_text(self.folder / file, MAX_SCRIPT_BYTES) if type(file) is str else ""
+            data = read_bytes(self.folder / file, MAX_SCRIPT_BYTES) if type(file) is str else b""
         except (BadInput, ValueError):
             return {}
+        text = data.decode("utf-8-sig", "replace")
         return dict.fromkeys(re.findall(r"^[ \t]*(?:export +)?(\w+)[ \t]*=", text, re.MULTILINE))
 
 

@@ -5,10 +5,11 @@ import re
 import shlex
 import warnings
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
 
 from cpudoctor.errors import BadInput
-from cpudoctor.files import read_json, read_text
+from cpudoctor.files import read_bytes, read_json
 
 MAX_SCRIPT_BYTES = 1 << 20
 # Mostly pictures, which are not parsed.
@@ -44,7 +45,11 @@ def load(path: Path) -> tuple[list[Unit], list[str]]:
 
 
 def load_module(path: Path) -> Unit:
-    return Unit(path, _parse(read_text(path, MAX_SCRIPT_BYTES), path))
+    try:
+        text = decode_source(read_bytes(path, MAX_SCRIPT_BYTES))
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise BadInput(f"{path}: Python cannot read its encoding; save it as UTF-8") from error
+    return Unit(path, _parse(text, path))
 
 
 def _parse(text: str, path: Path) -> ast.Module:

@@ -12,6 +12,8 @@ from .sandbox import Hooked, Sandbox
 
 # A module that keeps changing is not worth capturing again.
 _MOST_CAPTURES = 6
+# A refusal after this many reads is checked again only in one of so many calls.
+_LONG, _SELDOM = 200, 32
 HOOKED = Reason("the layers have hooks, or are compiled")
 NO_GRAPH = Reason("the layers are in train mode, or do more than call torch's operators", "", True)
 
@@ -19,8 +21,9 @@ NO_GRAPH = Reason("the layers are in train mode, or do more than call torch's op
 class Graphs:
     def __init__(self, context: Context, suits: Callable[[Graph], bool]) -> None:
         self._context, self._suits = context, suits
-        # The latest first. A capture that failed is kept too, with its reason if it has one.
+        # A capture that failed is kept too, with its reason if it has one.
         self._captures: list[tuple[Reads, Graph | Reason | None]] = []
+        self._calls = 0
 
     @property
     def has_tried(self) -> bool:
@@ -42,7 +45,10 @@ class Graphs:
     def _find(
         self, module: Any, arguments: Any, keywords: Any
     ) -> tuple[Graph | Reason | None, Slots] | None:
+        self._calls += 1
         for reads, outcome in self._captures:
+            if len(reads) > _LONG and not isinstance(outcome, Graph) and self._calls % _SELDOM:
+                return outcome, {}
             try:
                 slots = reads.follow(module, arguments, keywords)
             except Exception:  # such as another thread that is changing the module
@@ -60,4 +66,6 @@ class Graphs:
         except Exception as error:
             outcome = HOOKED if isinstance(error, Hooked) else NO_GRAPH
         sandbox.close()
-        self._captures = [(sandbox.reads, outcome), *self._captures]
+        # Graphs first, since a refusal is not always checked.
+        captures = [(sandbox.reads, outcome), *self._captures]
+        self._captures = sorted(captures, key=lambda capture: not isinstance(capture[1], Graph))

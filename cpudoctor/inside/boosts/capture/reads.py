@@ -6,6 +6,7 @@ also finds the weights that it has now.
 
 from __future__ import annotations
 
+import weakref
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable
 
@@ -13,40 +14,46 @@ from ...tap.torch_compat import private
 from .graph import Slots
 
 MODULE, ARGUMENTS, KEYWORDS = range(3)
-ABSENT = object()
+ABSENT, _NOTHING = object(), object()
 Getter = Callable[[Any, Any], Any]
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
 class Reads:
     def __init__(self, torch: Any) -> None:
-        self._constants = (*_CONSTANTS, torch.dtype, torch.memory_format, torch.Size)
-        self._module = torch.nn.Module
-        # The slot to fill, the slot to read from, how, and a token of what has to be found.
-        self._steps: list[tuple[int, int, Getter, Any, Any]] = []
+        self._constants = {*_CONSTANTS, torch.dtype, torch.memory_format, torch.Size}
+        # The slot to fill, the slot to read from, how, a token of what has to be found, and a
+        # value that is known to have that token.
+        self._steps: list[tuple[int, int, Getter, Any, Any, Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._steps)
 
     def add(self, slot: int, holder: int, getter: Getter, key: Any, value: Any) -> None:
-        self._steps.append((slot, holder, getter, key, self._token(value)))
+        immutable = type(value) is not list and self.is_constant(value)
+        known = value if immutable or value is ABSENT or type(value) is ModuleType else _NOTHING
+        self._steps.append((slot, holder, getter, key, self._token(value), known))
 
     def add_same(self, slot: int, other: int) -> None:
-        self._steps.append((slot, other, _same, None, None))
+        self._steps.append((slot, other, _same, None, None, None))
 
     def follow(self, module: Any, arguments: Any, keywords: Any) -> Slots | None:
         """None if anything has changed that the capture relied on."""
         slots, token = {MODULE: module, ARGUMENTS: arguments, KEYWORDS: keywords}, self._token
-        for slot, holder, getter, key, expected in self._steps:
+        for slot, holder, getter, key, expected, known in self._steps:
             if getter is _same:
                 if slots[slot] is not slots[holder]:
                     return None
                 continue
             value = slots[slot] = getter(slots[holder], key)
-            if token(value) != expected:
+            if value is not known and token(value) != expected:
                 return None
         return slots
 
     def is_constant(self, value: Any) -> bool:
+        """A list within another value is not: a change to it would go unseen."""
         if type(value) in (tuple, list):
-            return all(map(self.is_constant, value))
+            return all(type(part) is not list and self.is_constant(part) for part in value)
         return type(value) in self._constants
 
     def _token(self, value: Any) -> Any:
@@ -54,10 +61,11 @@ class Reads:
         kind = type(value)
         if kind in self._constants:
             return kind, value
-        if kind is FunctionType:
-            return value, value.__code__, value.__defaults__, value.__kwdefaults__
         if kind is MethodType:
-            return kind, self._token(value.__func__), type(value.__self__)
+            return type(value.__self__), self._token(value.__func__)
+        if kind is FunctionType:
+            # Weakly, since its closure or its defaults may hold the model.
+            return weakref.ref(value), value.__code__, id(value.__defaults__)
         if kind in (tuple, list) and self.is_constant(value):
             return kind, kind(value)
         if kind in (ModuleType, BuiltinFunctionType, type) or value is ABSENT:

@@ -6,7 +6,15 @@ import builtins
 import dis
 import functools
 import math
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from ...tap.torch_compat import private
@@ -22,6 +30,7 @@ _REFUSED_CODES = frozenset(
     """SETUP_FINALLY SETUP_WITH PUSH_EXC_INFO STORE_GLOBAL DELETE_GLOBAL IMPORT_NAME
     LOAD_BUILD_CLASS""".split()  # noqa: SIM905
 )
+_STORED = (FunctionType, MemberDescriptorType)
 
 
 class Hooked(Refused):
@@ -79,9 +88,10 @@ class Sandbox:
 
     def attribute(self, slot: int, name: str, above: type | None = None) -> Any:
         """A property, or a `__getattr__` of the module's own, could do anything."""
-        self.require_stock(slot, "__getattr__", "__getattribute__")
+        if issubclass(type(self._real[slot]), self._torch.nn.Module):
+            self.require_stock(slot, "__getattr__", "__getattribute__")
         declared = [vars(k)[name] for k in type(self._real[slot]).__mro__ if name in vars(k)]
-        if any(hasattr(type(d), "__get__") and type(d) is not FunctionType for d in declared):
+        if any(hasattr(type(d), "__get__") and type(d) not in _STORED for d in declared):
             raise Refused
         getter, key = (reads.inherited, (above, name)) if above else (reads.attribute, name)
         value = self.read(slot, getter, key)
@@ -128,6 +138,8 @@ class Sandbox:
             return stand_in(_Function, call=functools.partial(self._run, value.__func__, this))
         elif kind in (FunctionType, BuiltinFunctionType):
             return stand_in(_Function, call=self._function(value))
+        elif _is_record(kind):
+            self._objects[id(value)] = (slot, stand_in(_Record, box=self, slot=slot))
         else:
             return stand_in(_TensorClass if value is torch.Tensor else Opaque)
         return self._objects[id(value)][1]
@@ -148,7 +160,7 @@ class Sandbox:
         # The one variable of a closure that cannot change is the class, which super() uses.
         if set(code.co_freevars) - {"__class__"} or "__class__" in code.co_names:
             raise Refused
-        if not self.reads.is_constant(given) or list in map(type, given):
+        if not self.reads.is_constant(given):
             raise Refused
         variables: dict[str, Any] = {"__builtins__": {}}
         for name in _globals_of(code):
@@ -159,6 +171,12 @@ class Sandbox:
         copy = FunctionType(code, variables, None, defaults, function.__closure__)
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy(*arguments, **keywords)
+
+
+def _is_record(kind: Any) -> bool:
+    """Such as a dataclass of settings, whose attributes are read without running any code."""
+    stock = kind is SimpleNamespace or kind.__getattribute__ is object.__getattribute__
+    return stock and not hasattr(kind, "__getattr__")
 
 
 def _builtin(box: Sandbox, name: str, function: Any, arguments: Any) -> Any:
@@ -207,13 +225,15 @@ class _Namespace(Opaque):
         return refuse() if value is ABSENT else value
 
 
-class _Module(Opaque):
+class _Record(Opaque):
     # For the stand-in that super() gives: the class after which the search begins.
     above: type | None = None
 
     def __getattribute__(self, name: str) -> Any:
         return own(self, "box").attribute(own(self, "slot"), name, own(self, "above"))
 
+
+class _Module(_Record):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return own(self, "box").call(own(self, "slot"), arguments, keywords)
 

@@ -18,7 +18,7 @@ class Refused(Exception):
     """The code does something that a graph cannot hold."""
 
 
-def refuse(*_: Any) -> NoReturn:
+def refuse(*_: Any, **__: Any) -> NoReturn:
     raise Refused
 
 
