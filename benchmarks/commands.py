@@ -10,7 +10,7 @@ from pathlib import Path
 from tabulate import tabulate
 from timing import interleave, ratios, spread, wall_time
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 from machines import AMX, Sysroot
 
 DOCTOR = Path(sys.executable).with_name("cpudoctor")

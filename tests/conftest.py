@@ -1,52 +1,24 @@
 import io
-import json
 import os
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass
 
 import pytest
 import pythons
 import rigs
 from machines import Sysroot
+from results import Result
 
 from cpudoctor.cli.app import main
 from cpudoctor.core.variables.review import relevant
-
-
-@dataclass
-class Result:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.out, self.err
-        return json.loads(self.out)
-
-    def having(self, *statuses):
-        return {f["id"] for f in self.json["findings"] if f["status"] in statuses}
-
-    @property
-    def alarms(self):
-        return self.having("warn", "fail")
-
-    def finding(self, id):
-        found = [f for f in self.json["findings"] if f["id"] == id]
-        assert found, f"no {id} in {self.json['findings']}"
-        return found[0]
-
-    def refused(self, words, status=2):
-        assert (self.status, self.out) == (status, ""), self
-        assert self.err.count("\n") == 1 and words in self.err, self.err
-        return True
+from cpudoctor.probes.launcher import LAUNCHERS
 
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
-    for name in [*relevant(os.environ), "NO_COLOR", "PYTHONPATH", "PYTHONNOUSERSITE"]:
+    launchers = [*(name for pair in LAUNCHERS.values() for name in pair), "MASTER_ADDR"]
+    for name in [*relevant(os.environ), *launchers, "NO_COLOR", "PYTHONPATH", "PYTHONNOUSERSITE"]:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CPUDOCTOR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("POWERSHELL_TELEMETRY_OPTOUT", "1")

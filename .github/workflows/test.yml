@@ -27,9 +27,9 @@ jobs:
         include:
           # The suite drives Linux's tools; test_native.py holds what runs anywhere.
           - { os: ubuntu-24.04, tests: tests }
-          - { os: ubuntu-24.04-arm, tests: tests/test_native.py }
-          - { os: windows-2025, tests: tests/test_native.py }
-          - { os: macos-15, tests: tests/test_native.py }
+          - { os: ubuntu-24.04-arm, tests: tests/platforms/test_native.py }
+          - { os: windows-2025, tests: tests/platforms/test_native.py }
+          - { os: macos-15, tests: tests/platforms/test_native.py }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 40
     steps:

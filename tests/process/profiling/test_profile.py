@@ -1,0 +1,136 @@
+"""`profile` around real programs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import rigs
+from profiles import SERVE
+
+import cpudoctor
+
+
+@pytest.fixture
+def profiled(doctor, torch, write, tmp_path_factory, monkeypatch):
+    """Measures the ceilings once for all these tests."""
+    monkeypatch.setenv("CPUDOCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "ceilings"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(code, *options):
+        script = write("job.py", SERVE + code)
+        return doctor("profile", "--json", *options, "--", sys.executable, script)
+
+    return run
+
+
+def test_steps_ends_a_long_job_before_it_saves(profiled, doctor, write, tmp_path):
+    write("job.py", SERVE + """
+data = torch.utils.data.DataLoader(torch.ones(10**5, 64), 8, num_workers=1)
+optimizer = torch.optim.Adam(model.parameters())
+try:
+    for batch in data:
+        model(batch).sum().backward()
+        optimizer.step()
+        print("pids", os.getpid(), *[p.pid for p in __import__("multiprocessing").active_children()])
+finally:
+    open("saved", "w")
+""")  # fmt: skip
+    options = ("--steps", 3, "--report", "p.json", "--report", "p.html")
+    result = doctor("profile", *options, "--", "sh", "-c", f"{sys.executable} job.py; touch saved")
+    assert result.status == 0 and not (tmp_path / "saved").exists()
+    pids = [int(word) for word in result.out.splitlines()[0].split()[1:]]
+    assert len(pids) == 2 and not [
+        p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"
+    ]
+    assert "3 optimizer steps after warm-up" in result.out and "at its roof" in result.out
+    document = json.loads((tmp_path / "p.json").read_text())
+    sample = json.loads((rigs.SAMPLES / "profile-1.json").read_text())
+    assert sample.keys() <= document.keys() and sample["ops"][0].keys() <= document["ops"][0].keys()
+    product = next(op for op in document["ops"] if op["name"] == "addmm")
+    assert (product["calls"], product["flops"], product["at"]) == (
+        3,
+        3 * 2 * 8 * 64 * 64,
+        f"{tmp_path}/job.py:11",
+    )
+    assert (document["peak_source"], document["levels"][-1]["name"]) == ("measured", "RAM")
+    assert "<svg" in (tmp_path / "p.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [("sys.exit(3)", 1, "status 3"), ("os.kill(os.getpid(), 9)", 1, "SIGKILL")],
+)
+def test_a_crash_leaves_a_partial_report(profiled, ending, status, words):
+    result = profiled(f"print('hello'); steps(5); {ending}")
+    assert (result.status, words in result.err, "hello" in result.err) == (status, True, True)
+    assert 1 <= result.json["steps"] <= 4
+
+
+def test_ctrl_c_leaves_a_partial_report(profiled, write):
+    script = write("job.py", SERVE + "steps(5); print('ready', flush=True); steps(10**9)")
+    command = [sys.executable, "-m", "cpudoctor", "profile", "--", sys.executable, script]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        os.killpg(process.pid, signal.SIGINT)
+        assert "model calls after warm-up" in process.stdout.read()
+    assert process.returncode == 130
+
+
+def test_forked_workers(profiled):
+    result = profiled("""
+import multiprocessing
+workers = [multiprocessing.get_context("fork").Process(target=steps, args=(6,)) for _ in range(2)]
+[worker.start() for worker in workers], [worker.join() for worker in workers]
+""")
+    assert result.json["steps"] == 5 and "2 processes" in result.err
+
+
+def test_torch_compile_still_compiles_and_the_report_says_what_it_hides(profiled):
+    result = profiled("""
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return graph.forward
+model = torch.compile(torch.nn.Sequential(model, torch.nn.ReLU(), torch.nn.Linear(64, 8)), backend=backend, fullgraph=True)
+steps(4)
+assert len(graphs) == 1
+""")
+    assert (result.status, result.json["steps"]) == (0, 3), result.err
+    assert any("torch.compile" in finding["summary"] for finding in result.json["findings"])
+
+
+def test_bad_usage_and_programs_without_torch(cli, doctor):
+    assert cli("profile").refused("nothing to profile")
+    assert cli("profile", "--steps", 0, "--", "true").refused("--steps")
+    assert cli("profile", "--report", "p.txt", "--", "true").refused(".json or .html")
+    assert cli("profile", "--report", "no/p.json", "--", "true").refused("cannot write")
+    assert doctor("profile", "--", "missing.py").refused("put `python` before it")
+    assert doctor("profile", "--", sys.executable, "-c", "pass").refused("did not import torch", 1)
+
+
+def test_from_python(profiled, tmp_path):
+    import torch
+
+    with cpudoctor.profile() as result:
+        assert "has not ended" in repr(result)
+        torch.ones(64, 64) @ torch.ones(64, 64)
+    assert next(op["flops"] for op in result.to_dict()["ops"] if op["name"] == "mm") == 2 * 64**3
+    assert "The step is" in str(result) and result.findings[0].id == "profile.partial"
+    result.save("p.html")
+    assert (tmp_path / "p.html").exists()
+    with pytest.raises(ValueError, match=r"\.json or \.html"):
+        result.save("p.txt")
+    with cpudoctor.profile() as empty:
+        pass
+    with pytest.raises(RuntimeError, match="no operator"):
+        empty.to_dict()

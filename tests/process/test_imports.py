@@ -1,0 +1,34 @@
+"""What importing the package loads, and on which Python."""
+
+import subprocess
+import sys
+
+import pytest
+import rigs
+
+
+def test_the_planner_runs_on_python_3_8():
+    code = """
+from cpudoctor.core.machine import detect, host
+from cpudoctor.core.plan import planner as plan
+from cpudoctor.core.variables import setting
+live = host.Host()
+facts = setting.Setting(detect.read_machine(live), {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": "1"})
+print(plan.make_plan(facts, detect.read_ram(live), detect.read_libc(live), plan.Options()).threads)
+"""
+    command = [rigs.path("python38/bin/python"), "-c", code]
+    assert subprocess.check_output(command, cwd=rigs.REPO) == b"1\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        ("cpudoctor", {"torch", "numpy", "typer"}),
+        ("cpudoctor.cli.app", {"rich", "psutil", "tabulate"}),
+    ],
+)
+def test_importing_stays_light(module, heavy):
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"]
+    )
+    assert not heavy & set(loaded.decode().split())

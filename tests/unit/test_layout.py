@@ -1,0 +1,69 @@
+"""The direction of imports."""
+
+import ast
+import sys
+from importlib.util import resolve_name
+
+import pytest
+import rigs
+
+SOURCE = rigs.REPO / "cpudoctor"
+BASICS = {"__version__", "errors", "files", "processes", "core"}
+SHARED = BASICS | {"console", "inside", "model", "shells", "probes", "checks", "render", "launch"}
+FEATURES = {"run", "roofline", "profiling", "tune", "compare", "emit", "hook"}
+MAY_IMPORT = {
+    "core": set(),
+    "inside": {"core"},
+    "shells": BASICS,
+    "model": BASICS,
+    "probes": BASICS | {"model", "inside", "shells"},
+    "checks": {"core", "inside", "model", "shells"},
+    "render": BASICS | {"model", "checks"},
+    "launch": SHARED - {"checks", "render"},
+    **dict.fromkeys(FEATURES, SHARED),
+    "profiling": SHARED | {"roofline"},
+    "api": SHARED | FEATURES,
+    "cli": SHARED | FEATURES,
+}
+
+
+def imports(layer):
+    """In full, also where the source has them relative."""
+    for path in (SOURCE / layer).rglob("*.py"):
+        package = ".".join(path.relative_to(rigs.REPO).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(MAY_IMPORT)
+
+
+@pytest.mark.parametrize("layer", sorted(MAY_IMPORT))
+def test_imports_flow_one_way(layer):
+    ours = {name.split(".")[1] for name in imports(layer) if name.startswith("cpudoctor.")}
+    assert ours and ours - {layer} <= MAY_IMPORT[layer]
+
+
+@pytest.mark.parametrize("layer", ["core", "inside"])
+def test_what_runs_in_another_python_needs_only_the_standard_library(layer):
+    assert {name.split(".")[0] for name in imports(layer)} <= {
+        *sys.stdlib_module_names,
+        "cpudoctor",
+    }
+
+
+def test_checks_cannot_read_the_machine():
+    forbidden = (
+        "os.",
+        "sys.",
+        "pathlib.",
+        "subprocess.",
+        "psutil.",
+        "cpudoctor.core.machine.host.",
+    )
+    assert not [name for name in imports("checks") if f"{name}.".startswith(forbidden)]
