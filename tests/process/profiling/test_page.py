@@ -1,14 +1,44 @@
 """The profile's HTML page in a real browser."""
 
-from browser import chromium
+import os
+
+import pytest
+import rigs
 from profiles import profile
 
 from cpudoctor.profiling import page as profile_page
 from cpudoctor.profiling import text as profile_text
 from cpudoctor.profiling.findings import advise
 
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
 
-def test_the_page_in_chromium(torch, tmp_path):
+
+@pytest.fixture
+def page():
+    """A page of the system's Chromium; Playwright's own browsers are never downloaded."""
+    program = rigs.program("chromium")
+    from playwright.sync_api import sync_playwright
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(
+            executable_path=program,
+            args=[*OFFLINE, "--disable-gpu"],
+            chromium_sandbox=os.geteuid() != 0,
+        ) as browser,
+    ):
+        yield browser.new_page(viewport={"width": 1200, "height": 1500})
+
+
+def test_the_page_in_chromium(torch, page, tmp_path):
     import torch
 
     name = "\"'></td></title></svg></script><img src=x onerror=alert(1)>\x1b[31m\u4e2d"
@@ -19,19 +49,21 @@ def test_the_page_in_chromium(torch, tmp_path):
     assert "\x1b" not in profile_text.render(result, advise(result), colour=False)
     file = tmp_path / "page.html"
     file.write_text(profile_page.render(result, advise(result)), encoding="utf-8")
-    with chromium(tmp_path / "browser") as page:
-        page.open(file)
-        assert page.ask("document.querySelectorAll('img').length") == 0
-        assert "<img src=x onerror=alert(1)>" in page.ask(
-            "document.querySelector('#modules').innerText"
-        )
-        rank = next(n for n, row in enumerate(result.ops) if row.name == "addmm")
-        page.point_at(f'circle[data-row="{rank}"]')
-        assert "addmm 512, 256x512, 512x512" in page.ask("tip.hidden || tip.innerText")
-        flops = "[...document.querySelectorAll('#operators td:nth-child(8)')].map(c => +c.dataset.value)"
-        for descending in (True, False):
-            page.point_at("#operators th:nth-child(8)", click=True)
-            values = page.ask(flops)
-            assert values == sorted(values, reverse=descending) and len(set(values)) > 2
-        assert len(page.heard("Network.requestWillBeSent")) == 1
-        assert page.heard("Runtime.exceptionThrown") == page.heard("Log.entryAdded") == []
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: complaints.append(error.message))
+    page.on("console", lambda message: complaints.append(message.text))
+
+    page.goto(file.as_uri())
+    assert page.locator("img").count() == 0
+    assert "<img src=x onerror=alert(1)>" in page.locator("#modules").inner_text()
+    rank = next(n for n, row in enumerate(result.ops) if row.name == "addmm")
+    page.locator(f'circle[data-row="{rank}"]').hover()
+    tip = page.locator("#tip")
+    assert tip.is_visible() and "addmm 512, 256x512, 512x512" in tip.inner_text()
+    flops = page.locator("#operators td:nth-child(8)")
+    for descending in (True, False):
+        page.locator("#operators th:nth-child(8)").click()
+        values = flops.evaluate_all("cells => cells.map(cell => +cell.dataset.value)")
+        assert values == sorted(values, reverse=descending) and len(set(values)) > 2
+    assert (requests, complaints) == ([file.as_uri()], [])
