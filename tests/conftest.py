@@ -1,3 +1,4 @@
+import functools
 import io
 import os
 import subprocess
@@ -7,6 +8,7 @@ import textwrap
 import pytest
 import pythons
 import rigs
+import typer.main
 from machines import Sysroot
 from results import Result
 
@@ -14,12 +16,17 @@ from cpudoctor.cli.app import main
 from cpudoctor.core.variables.review import relevant
 from cpudoctor.probes.launcher import LAUNCHERS
 
+# typer builds every command anew for each call, which takes longer than most commands do.
+built_once = functools.cache(typer.main.get_command)
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
     launchers = [*(name for pair in LAUNCHERS.values() for name in pair), "MASTER_ADDR"]
     for name in [*relevant(os.environ), *launchers, "NO_COLOR", "PYTHONPATH", "PYTHONNOUSERSITE"]:
         monkeypatch.delenv(name, raising=False)
+    # Otherwise each of the many children compiles the doctor, and a rig's torch, again.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("CPUDOCTOR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("POWERSHELL_TELEMETRY_OPTOUT", "1")
     monkeypatch.setenv("POWERSHELL_UPDATECHECK", "Off")
@@ -54,6 +61,7 @@ def cli():
         out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
             patch.setattr(sys, "argv", ["cpudoctor", *map(str, arguments)])
+            patch.setattr(typer.main, "get_command", built_once)
             patch.setattr(sys, "stdout", out)
             patch.setattr(sys, "stderr", err)
             main()

@@ -16,8 +16,10 @@ import cpudoctor
 
 @pytest.fixture
 def profiled(doctor, torch, write, tmp_path_factory, monkeypatch):
-    """Measures the ceilings once for all these tests."""
-    monkeypatch.setenv("CPUDOCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "ceilings"))
+    """Measures the ceilings once for all these tests, whichever worker runs them."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    monkeypatch.setenv("CPUDOCTOR_CACHE_DIR", str(shared / "ceilings"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def run(code, *options):
