@@ -144,6 +144,7 @@ def test_a_foreign_notebook(cli, write, content):
 @pytest.mark.parametrize("name", ["report-1.json", "report-1-run.json"])
 def test_a_damaged_report_is_replayed_or_refused_and_never_crashes(cli, write, name):
     rng, saved = random.Random(5), json.loads((SAMPLES / name).read_text())
+    damage, replayed = [None, 0, -1, 2**64, 0.5, "", "x", [], [0], {}, True], 0
     for _ in range(200):
         report = copy.deepcopy(saved)
         for _ in range(2):
@@ -151,7 +152,11 @@ def test_a_damaged_report_is_replayed_or_refused_and_never_crashes(cli, write, n
             key = rng.choice(list(parent))
             while isinstance(parent[key], dict) and parent[key] and rng.random() < 0.9:
                 parent, key = parent[key], rng.choice(list(parent[key]))
-            parent[key] = rng.choice([None, 0, -1, 2**64, 0.5, "", "x", [], [0], {}, True])
+            # Mostly of the right type, or nearly every report is refused before any check sees it.
+            fitting = [value for value in damage if type(value) is type(parent[key])]
+            parent[key] = copy.deepcopy(rng.choice(damage + fitting * 20))
         result = cli("check", "--from", write("r.json", json.dumps(report)))
         assert result.out or result.refused("r.json"), report
         assert "crashed" not in result.out, result.out
+        replayed += bool(result.out)
+    assert replayed > 50

@@ -39,7 +39,8 @@ def test_colour_only_on_a_terminal(machine, env, coloured):
         "threads",
     ]
     subprocess.run(command, stdout=theirs, env={**os.environ, "TERM": "xterm", **env})
-    assert (b"\x1b[" in os.read(ours, 1 << 16)) == coloured
+    screen = os.read(ours, 1 << 16)
+    assert b"threads.binding" in screen and (b"\x1b[" in screen) == coloured
     os.close(ours), os.close(theirs)
 
 

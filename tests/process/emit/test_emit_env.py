@@ -99,6 +99,7 @@ def test_the_script_passes_shellcheck_and_explains_each_line(cli, monkeypatch):
         [rigs.program("shellcheck"), "-s", "sh", "-"], input=script, text=True, check=True
     )
     body = script.splitlines()[1:]
+    assert "unset OMP_PROC_BIND" in body
     assert [line.startswith("# ") for line in body] == [True, False] * (len(body) // 2)
 
 

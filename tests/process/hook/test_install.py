@@ -97,11 +97,16 @@ def test_the_printed_hook_stands_alone_on_python_3_8(cli, write):
 def test_a_format_1_hook_is_found_replaced_and_removed(cli, user_file):
     mine(user_file, b"")
     python = pythons.base("own")
-    for command in ("uninstall", "install"):
-        user_file.write_bytes(gzip.decompress(SAMPLE.read_bytes()))
-        assert "plans 3 threads" in cli("hook", "status", "--python", python).out
-        assert cli("hook", command, "--python", python).status == 0
-        assert read_layout(user_file).without_block() == b"mine = 1"
+    old = gzip.decompress(SAMPLE.read_bytes())
+    user_file.write_bytes(old)
+    assert "plans 3 threads" in cli("hook", "status", "--python", python).out
+    assert cli("hook", "uninstall", "--python", python).status == 0
+    assert user_file.read_bytes() == b"mine = 1"
+
+    user_file.write_bytes(old)
+    assert cli("hook", "install", "--python", python, "--threads", 5).status == 0
+    assert pythons.run(python, THREADS).stdout == "5\n"
+    assert read_layout(user_file).without_block() == b"mine = 1"
 
 
 @pytest.mark.parametrize(
@@ -157,8 +162,9 @@ main()
 def test_killed_at_any_step_python_still_starts(cli, user_file, tmp_path, command, in_venv):
     mine(user_file)
     python = pythons.venv(tmp_path / "venv") if in_venv else pythons.base("own")
+    opposite = {"install": "uninstall", "uninstall": "install"}[command]
     for step in range(60):
-        cli("hook", {"install": "uninstall", "uninstall": "install"}[command], "--python", python)
+        assert cli("hook", opposite, "--python", python).status == 0
         arguments = [
             sys.executable,
             "-B",
@@ -191,5 +197,6 @@ def test_several_installs_at_once(cli, user_file):
     ]
     jobs = [subprocess.Popen([*command, "--threads", str(n)]) for n in (1, 2, 3, 4)]
     assert [job.wait() for job in jobs] == [0] * 4
-    assert pythons.run(pythons.base("own"), THREADS).stdout.strip() in "1234"
+    assert pythons.run(pythons.base("own"), THREADS).stdout in ("1\n", "2\n", "3\n", "4\n")
+    assert user_file.read_bytes().count(b"# >>> cpudoctor hook") == 1
     assert read_layout(user_file).without_block() == USERS_FILES["plain"]

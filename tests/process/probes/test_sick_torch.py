@@ -96,6 +96,6 @@ def test_a_file_that_hides_the_standard_library_does_not_stop_the_doctor(
 def test_the_doctors_own_process_never_imports_torch(doctor, write, tmp_path):
     write("site/torch.py", "import os; open(f'imported-by-{os.getppid()}', 'w')")
     for command in ("check", "emit-env", "roofline"):
-        doctor(command, env={"PYTHONPATH": str(tmp_path / "site")})
+        assert doctor(command, env={"PYTHONPATH": str(tmp_path / "site")}).out, command
     assert list(tmp_path.glob("imported-by-*"))
     assert not (tmp_path / f"imported-by-{os.getpid()}").exists()

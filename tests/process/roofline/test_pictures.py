@@ -1,6 +1,6 @@
 """The roofline's pictures. matplotlib starts a child to list the fonts."""
 
-import sys
+import importlib.util
 from xml.etree import ElementTree
 
 GIVEN = ("roofline", "--peak-tflops", 0.2, "--bandwidth-gbps", 20)
@@ -14,7 +14,7 @@ def test_roofline_pictures(cli, tmp_path):
     assert cli(*GIVEN, "--plot", "roof.gif").refused(".svg or .png")
     assert cli(*GIVEN, "--plot", "no/roof.svg").refused("cannot write")
     result = cli(*GIVEN, "--plot", "roof.png")
-    if "matplotlib" in sys.modules:
+    if importlib.util.find_spec("matplotlib"):
         assert (tmp_path / "roof.png").read_bytes().startswith(b"\x89PNG")
     else:
         assert result.refused("pip install matplotlib", 1)

@@ -32,6 +32,7 @@ def watch(doctor, write, two_cpus, tmp_path):
         assert result.status == 0, result.err
         report = Result(0, (tmp_path / "r.json").read_text(), result.err)
         assert all(id in result.err for id in report.alarms) and "crashed" not in report.out
+        assert report.json["run"]["processes"], "torch was not watched"
         report.printed = result.out
         return report
 

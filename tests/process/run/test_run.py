@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -158,12 +159,14 @@ def test_a_preloaded_allocator_is_confirmed_and_stays_for_children(doctor):
 
 def test_the_report_replays_and_holds_no_arguments(doctor, cli, tmp_path):
     code = "import os, torch; os.environ['OMP_PLACES'] = 'x'; b'x' * 200_000_000"
-    doctor(
+    code += "; print(os.environ['CPUDOCTOR_RUN'].split('|')[0])"
+    result = doctor(
         "run", "--report", "r.json", *python(code), "--token=hunter2", env={"TMPDIR": str(tmp_path)}
     )
     text = (tmp_path / "r.json").read_text()
     report = json.loads(text)
-    assert "hunter2" not in text and not list(tmp_path.glob("*.events"))
+    assert "hunter2" not in text
+    assert result.out.startswith(str(tmp_path)) and not os.path.exists(result.out.strip())
     assert report["run"]["peak_memory"] > 200e6 and report["run"]["page_faults"] > 100
     assert cli("check", "--json", "--from", "r.json").json == report
 
@@ -174,20 +177,32 @@ def test_memory_is_summed_over_the_process_tree(doctor, tmp_path):
     assert 400e6 < json.loads((tmp_path / "r.json").read_text())["run"]["peak_memory"] < 500e6
 
 
-def test_a_script_that_starts_itself_again_is_in_time(doctor, write):
-    script = write(
-        "a.py",
-        "import os, sys\nif 'MALLOC_ARENA_MAX' not in os.environ:\n    os.environ['MALLOC_ARENA_MAX'] = '2'\n    os.execv(sys.executable, [sys.executable, __file__])\nimport torch",
-    )
-    assert "late" not in doctor("run", "--", sys.executable, script).err
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_script_that_starts_itself_again_is_in_time(doctor, write, tmp_path, restarts):
+    script = f"""
+        import os, sys
+        if "MALLOC_ARENA_MAX" not in os.environ:
+            os.environ["MALLOC_ARENA_MAX"] = "2"
+            if {restarts}:
+                os.execv(sys.executable, [sys.executable, __file__, "again"])
+        import torch
+        print(sys.argv[1:] == ["again"])
+    """
+    result = doctor("run", "--report", "r.json", "--", sys.executable, write("a.py", script))
+    assert (result.status, result.out) == (0, f"{restarts}\n"), result.err
+    assert len(json.loads((tmp_path / "r.json").read_text())["run"]["processes"]) == 1
+    assert ("script.late-variable" in result.err) == (not restarts)
 
 
 def test_a_setting_for_a_child_is_only_information(doctor, write):
-    script = write(
-        "a.py",
-        "import os, subprocess, sys, torch\nos.environ['OMP_NUM_THREADS'] = '1'\nsubprocess.run([sys.executable, '-c', 'import torch'])",
-    )
-    assert "INFO  script.late-variable" in doctor("run", "--", sys.executable, script).err
+    script = f"""
+        import os, subprocess, sys, torch
+        os.environ["OMP_NUM_THREADS"] = "1"
+        subprocess.run([sys.executable, "-c", {THREADS!r}], check=True)
+    """
+    result = doctor("run", "--threads", 2, "--", sys.executable, write("a.py", script))
+    assert (result.status, result.out) == (0, "1\n"), result.err
+    assert re.findall(r"(\w+) +script.late-variable", result.err) == ["INFO"]
 
 
 def test_a_long_job_writes_a_bounded_number_of_events(doctor):
@@ -198,6 +213,7 @@ def size(rounds):
         torch.set_num_threads(1 + n % 2)
         os.environ["OMP_PLACES"] = str(n)
     return os.path.getsize(os.environ["CPUDOCTOR_RUN"].split("|")[0])
-print(size(500) == size(5000))
+print([size(0), size(500), size(5000)])
 """
-    assert doctor("run", *python(code)).out == "True\n"
+    at_first, early, late = doctor("run", *python(code)).json
+    assert at_first < early == late

@@ -129,7 +129,7 @@ def test_failed_trials_are_named_and_leave_no_process(tmp_path):
         failure("sh", "-c", "setsid sleep 600 & echo $$ $! > pids; wait", limit=2)
         == "hung: no result in 2 s"
     )
-    assert not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+    assert [is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split()] == [False] * 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -92,6 +92,7 @@ def test_a_model_that_is_called_on_other_threads():
 def test_memory_follows_the_shapes_and_not_the_steps(monkeypatch):
     model = models.Language()
     few, many = (record(lambda n=n: train(model, n)) for n in (3, 30))
+    assert few["operators"]
     assert [len(row["cells"]) for row in few["operators"]] == [
         len(row["cells"]) for row in many["operators"]
     ]

@@ -130,8 +130,8 @@ def test_the_fix_removes_the_difference(machine, save, cli):
     ("changes", "fact", "favours", "fix"),
     [
         ({"torch__state": "missing"}, "torch", "reference", "pip install"),
-        ({"torch__capability": "DEFAULT"}, "torch's kernels", "reference", ""),
-        ({"torch__capability": None}, "torch's kernels", None, ""),
+        ({"torch__capability": "DEFAULT"}, "torch's kernels", "reference", "--upgrade torch"),
+        ({"torch__capability": None}, "torch's kernels", None, None),
         ({"torch__version": "2.0.1"}, "torch version", None, "torch==2.13.0"),
         ({"env": {"OMP_PROC_BIND": "true"}}, "bound threads", "reference", "unset OMP_PROC_BIND"),
         ({"libraries__tcmalloc__state": "absent"}, None, None, None),
@@ -144,7 +144,8 @@ def test_software_differences(edited, cli, changes, fact, favours, fix):
         return
     assert groups(result) == [["b.json"], ["a.json"]]
     assert differences(result)[fact]["favours"] == favours
-    assert fix in differences(result)[fact]["fix"]
+    found = differences(result)[fact]["fix"]
+    assert fix in found if fix else not found
 
 
 def test_a_better_allocator_is_favoured(edited, cli):
@@ -267,7 +268,8 @@ def test_file_names_stay_text(edited, cli):
         edited("a.json"),
         edited("<b>*x*|```\x1b[2J\n# h.json", torch__threads=1, env={"A": "1"}),
     )
-    assert "\x1b" not in (text := cli("compare", *files).out) and "\n# h" not in text
+    text = cli("compare", *files).out
+    assert "# h.json" in text and "\x1b" not in text and "\n# h" not in text
     page = MarkdownIt("commonmark").enable("table").render(cli("compare", "--markdown", *files).out)
     assert "<h3>&lt;b&gt;*x*|```" in page and "<th>&lt;b&gt;*x*|```" in page
     assert not any(tag in page for tag in ("<b>", "<em>", "<h1>"))

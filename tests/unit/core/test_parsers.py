@@ -74,20 +74,24 @@ def test_the_record_round_trips(rng):
 
 
 def test_a_repaired_value_is_always_accepted(rng):
+    repairs = 0
     for name, row in variables.VARIABLES.items():
         for _ in range(40):
             word = rng.choice(["true", "Avx2", "0", "4", "64M", "PASSIVE", junk(rng)])
             value = rng.choice(["{}", "'{}'", "{}\r", " {}"]).format(word)
             repaired = variables.repaired(name, value)
             assert repaired is None or row.accepts(repaired)
+            repairs += repaired is not None
+    assert repairs > 100
 
 
 def test_counts_are_positive_or_none(rng):
+    numbers = set()
     for _ in range(2000):
         value = "".join(rng.choices(string.digits + " ,+-x\r", k=rng.randrange(5)))
         for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-            number = variables.read_count(name, value)
-            assert number is None or number > 0
+            numbers.add(variables.read_count(name, value))
+    assert None in numbers and min(numbers - {None}) == 1
 
 
 FILES = [

@@ -156,10 +156,12 @@ def test_calls_that_multiply_end_in_an_answer(check, write):
 
 
 def test_any_mix_of_statements_is_followed_to_the_end(write):
-    rng = random.Random(4)
+    rng, seen = random.Random(4), 0
     statements = [ast.unparse(node) for text in SCRIPTS.values() for node in ast.parse(text).body]
     for _ in range(200):
         lines = rng.choices(statements, k=12)
         script = read_script(write("a.py", "\n".join(lines)))
         assert script.unread == ()
         assert all(a.name.split("_")[-1] in "".join(lines) for a in script.assignments)
+        seen += len(script.assignments)
+    assert seen > 100

@@ -60,7 +60,8 @@ class TestWithAStandIn:
         code = "import torch, os; print(type(torch.__spec__) is type(os.__spec__))"
         assert hooked(code).stdout == "True\n"
         write("fakes/torch/_early.py", "raise ValueError")
-        assert "cpudoctor" not in hooked("import torch", status=1).stderr
+        traceback = hooked("import torch", status=1).stderr
+        assert traceback.endswith("ValueError\n") and "cpudoctor" not in traceback
 
     @pytest.mark.parametrize(
         "setting",
@@ -85,9 +86,8 @@ class TestWithAStandIn:
         assert [line.count("left as it is") for line in done.stderr.splitlines()] == [1, 1]
 
     def test_what_may_be_harmless_in_this_torch_draws_no_line(self, hooked):
-        assert (
-            hooked(THREADS, KMP_AFFINITY="compact", MKL_THREADING_LAYER="SEQUENTIAL").stderr == ""
-        )
+        done = hooked(THREADS, KMP_AFFINITY="compact", MKL_THREADING_LAYER="SEQUENTIAL")
+        assert (done.stdout, done.stderr) == ("2\n", "")
 
     def test_each_process_takes_its_own_budget(self, hooked, two_cpus):
         assert hooked(THREADS, under=[*two_cpus[:2], two_cpus[2].split(",")[0]]).stdout == "1\n"
@@ -98,9 +98,16 @@ class TestWithAStandIn:
         assert hooked(THREADS, under=[*one_cpu_quota, *two_cpus]).stdout == "1\n"
 
     def test_a_plan_file_from_a_larger_machine(self, hooked, cli, write, tmp_path):
-        plan = write("p.json", '{"format": 1, "threads": 64, "env": {"OMP_NUM_THREADS": "64"}}')
-        cli("hook", "install", "--python", tmp_path / "venv", "--plan", plan)
-        assert hooked(THREADS).stdout == "2\n"
+        plan = {"format": 1, "threads": 64, "env": {"OMP_NUM_THREADS": "64", "FROM": "the file"}}
+        cli(
+            "hook",
+            "install",
+            "--python",
+            tmp_path / "venv",
+            "--plan",
+            write("p.json", json.dumps(plan)),
+        )
+        assert hooked(f"{THREADS}; print(torch.seen['FROM'])").stdout == "2\nthe file\n"
 
     def test_verbose_and_disable(self, hooked):
         done = hooked("import torch", CPUDOCTOR_VERBOSE="1")
