@@ -49,8 +49,14 @@ def cmd(write, tmp_path):
 
     def run(*lines):
         write("job.bat", "\r\n".join(["@echo off", *lines, ""]))
-        command = [rigs.program("wine"), "cmd", "/c", "job.bat"]
-        done = subprocess.run(command, env=env, input=b"", capture_output=True, timeout=400)
+        shell = [rigs.program("wine"), "cmd", "/c"]
+        # Wine's services keep the streams of the command that starts them. With our pipes, this
+        # test would wait until every other worker had finished with Wine.
+        nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        subprocess.run([*shell, "exit"], env=env, timeout=400, **nowhere)
+        done = subprocess.run(
+            [*shell, "job.bat"], env=env, input=b"", capture_output=True, timeout=400
+        )
         assert b"Traceback" not in done.stderr + done.stdout, done
         return done.stdout.decode("cp1252")
 
