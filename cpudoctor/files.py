@@ -38,9 +38,7 @@ def read_json(path: Path, limit: int) -> object:
         # It tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
         return json.loads(data, parse_constant=refuse, parse_float=number)
     except UnicodeError as error:
-        raise BadInput(
-            f"{path}: cut short, or not UTF-8 or UTF-16 text; save it as UTF-8"
-        ) from error
+        raise BadInput(f"{path}: cut short, or not a text file in UTF-8 or UTF-16") from error
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path}: not JSON, or cut short ({error})") from error
 

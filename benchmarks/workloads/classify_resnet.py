@@ -20,4 +20,5 @@ for _ in range(WARM_UP + int(sys.argv[1])):
         logits = model(images).logits
     seconds.append(time.perf_counter() - began)
 result = logits[0, :16].tolist()
-print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "result": result}))
+step = statistics.median(seconds[WARM_UP:])
+print(json.dumps({"first": seconds[0], "step": step, "result": result}))

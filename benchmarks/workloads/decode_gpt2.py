@@ -21,4 +21,5 @@ for _ in range(WARM_UP + int(sys.argv[1])):
             **prompt, max_new_tokens=TOKENS, do_sample=False, eos_token_id=None, pad_token_id=0
         )
     seconds.append((time.perf_counter() - began) / TOKENS)
-print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "result": tokens[0].tolist()}))
+step = statistics.median(seconds[WARM_UP:])
+print(json.dumps({"first": seconds[0], "step": step, "result": tokens[0].tolist()}))

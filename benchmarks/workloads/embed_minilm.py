@@ -20,4 +20,5 @@ for _ in range(WARM_UP + int(sys.argv[1])):
         vectors = model(tokens, torch.ones_like(tokens)).last_hidden_state.mean(1)
     seconds.append(time.perf_counter() - began)
 result = vectors[0, :16].tolist()
-print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "result": result}))
+step = statistics.median(seconds[WARM_UP:])
+print(json.dumps({"first": seconds[0], "step": step, "result": result}))

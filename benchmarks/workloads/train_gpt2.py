@@ -23,4 +23,5 @@ for _ in range(WARM_UP + int(sys.argv[1])):
     optimizer.zero_grad()
     seconds.append(time.perf_counter() - began)
     losses.append(loss.item())
-print(json.dumps({"step": statistics.median(seconds[WARM_UP:]), "result": losses}))
+step = statistics.median(seconds[WARM_UP:])
+print(json.dumps({"first": seconds[0], "step": step, "result": losses}))

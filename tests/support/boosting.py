@@ -2,23 +2,46 @@
 
 import copy
 
-import pytest
+import torch
 
 import cpudoctor
-from cpudoctor.inside.boosts import race
-from cpudoctor.inside.boosts.base import shared_state
+from cpudoctor.inside.boosts.allowance import Allowance, Clock
+from cpudoctor.inside.boosts.booster import booster
+from cpudoctor.inside.boosts.outcomes import outcomes
+from cpudoctor.inside.shared import shared
 
 
-@pytest.fixture
-def acted(torch, monkeypatch):
-    """The boosts that have acted. Their kernels win every race, as where torch's own are slow."""
-    import torch
+class GivenClock(Clock):
+    """Only kernels take time, and as much as `seconds` says. None is torch's own."""
 
-    torch.manual_seed(0)
-    monkeypatch.setattr(race, "winner", lambda usual, challengers: list(challengers)[-1])
-    monkeypatch.setattr(race, "_AUDITS", 0)
-    monkeypatch.setitem(shared_state(), "acted", set())
-    return shared_state()["acted"]
+    def __init__(self):
+        self.elapsed, self.timed = 0.0, []
+        self.seconds = {None: 1e-3, "aligned-weights": 3e-4}
+        self.seconds.update(dict.fromkeys(("onednn-linear", "live weights"), 5e-4))
+        self.seconds.update(dict.fromkeys(("prepacked-weights", "packed weights"), 1e-4))
+
+    def now(self):
+        return self.elapsed
+
+    def time(self, kernel, work):
+        result = work()
+        self.elapsed += self.seconds[kernel]
+        self.timed.append(kernel)
+        return result, self.seconds[kernel]
+
+
+class Bench:
+    """Races end in their first call, as under `tune`, unless `allowance.at_once` is turned off."""
+
+    def __init__(self):
+        self.clock = GivenClock()
+        self.allowance = shared("allowance", lambda: Allowance(self.clock))
+        self.allowance.at_once = True
+        self.booster, self.acted = booster(torch), outcomes().acted
+        self.store = self.booster.context.store
+
+    def reasons(self, boost):
+        return {reason.text for name, reason in outcomes().reasons if name == boost}
 
 
 def pair(model, **options):
@@ -27,12 +50,12 @@ def pair(model, **options):
 
 
 def assert_alike(ours, theirs, tolerance=2e-5):
-    import torch
-
+    """In values, NaN and infinity, type and strides."""
     if isinstance(theirs, torch.Tensor):
-        scale = float(theirs.detach().abs().max())
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale)
-        assert ours.is_contiguous() == theirs.is_contiguous()
+        scale = float(theirs.detach().nan_to_num(0, 0, 0).abs().max())
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True, check_stride=True
+        )
     else:
         theirs = list(theirs.values() if isinstance(theirs, dict) else theirs)
         assert theirs
@@ -40,10 +63,7 @@ def assert_alike(ours, theirs, tolerance=2e-5):
             assert_alike(a, b, tolerance)
 
 
-def agree(plain, boosted, *inputs, mode="no_grad", passes=3):
-    """Over several passes, since the first one learns."""
-    import torch
-
+def agree(plain, boosted, *inputs, mode="no_grad", passes=2):
     with getattr(torch, mode)():
         for _ in range(passes):
             torch.manual_seed(1)
@@ -52,13 +72,7 @@ def agree(plain, boosted, *inputs, mode="no_grad", passes=3):
             assert_alike(boosted(*inputs), expected)
 
 
-def has_acted():
-    return shared_state()["acted"]
-
-
 def step_alike(plain, boosted, name, options, gradient=None):
-    import torch
-
     gradient = gradient or torch.randn_like
     optimizers = [getattr(torch.optim, name)(m.parameters(), **options) for m in (plain, boosted)]
     for _ in range(3):

@@ -14,10 +14,10 @@ ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_encoding_reads_as_the_clean_file_does(cli, tmp_path, encoding, newline):
-    texts = {
-        "a.py": SCRIPT,
-        **{n: (SAMPLES / n).read_text() for n in ("report-1.json", "plan-1.json")},
-    }
+    texts = {n: (SAMPLES / n).read_text() for n in ("report-1.json", "plan-1.json")}
+    # Python itself reads a script in no other of these.
+    (tmp_path / "a.py").write_text(SCRIPT, encoding="utf-8")
+    texts.update({"a.py": SCRIPT} if encoding == "utf-8-sig" else {})
     outputs = []
     for options in ({"encoding": "utf-8"}, {"encoding": encoding, "newline": newline}):
         for name, text in texts.items():
@@ -34,6 +34,12 @@ def test_every_encoding_reads_as_the_clean_file_does(cli, tmp_path, encoding, ne
         )
         outputs.append(result.json)
     assert outputs[0] == outputs[1] and "script.late-variable" in result.alarms
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+def test_a_script_that_python_cannot_read_is_refused_for_its_encoding(cli, tmp_path, encoding):
+    (tmp_path / "a.py").write_text(SCRIPT, encoding=encoding)
+    assert cli("check", "--sysroot", ".", "--script", "a.py").refused("save it as UTF-8")
 
 
 def test_a_script_that_names_its_encoding(cli, tmp_path):

@@ -67,3 +67,20 @@ def test_checks_cannot_read_the_machine():
         "cpudoctor.core.machine.host.",
     )
     assert not [name for name in imports("checks") if f"{name}.".startswith(forbidden)]
+
+
+def test_only_torch_compat_names_torchs_private_parts():
+    """Any private attribute of another object counts, but for those of Python itself."""
+    pythons = {"_getframe", "_exit", "_replace", "_asdict", "_make", "_initializing", "_bootstrap"}
+    found = set()
+    for path in [*(SOURCE / "inside").rglob("*.py"), *(SOURCE / "api").glob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())) if path.stem != "torch_compat" else ():
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                found.add(node.attr)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
+                found.update(arg.value for arg in node.args[1:2] if isinstance(arg, ast.Constant))
+    private = {name for name in found if name[0] == "_" and name[-1] != "_"}
+    # Our own, macOS's and bitsandbytes'.
+    others = ("_cpudoctor", "_plain", "_recording", "_dyld", "_format_lib_error_message")
+    assert "_getframe" in private
+    assert not {name for name in private - pythons if not name.startswith(others)}

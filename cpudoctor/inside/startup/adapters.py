@@ -11,6 +11,7 @@ from ...core.variables import devices, record
 from ...core.variables.table import RECORD
 from ...core.variables.vendors import ADAPTERS, adapter_for
 from ..say import describe, say
+from ..tap.torch_compat import private
 from .trigger import watch
 
 # The watcher does not blame the user for a variable that this module sets.
@@ -80,7 +81,7 @@ class Accelerator:
 
     def _autoload(self, broken: str | None) -> None:
         """Does what `import torch` would have done, for every backend but a broken one."""
-        if not hasattr(sys.modules["torch"], "_import_device_backends"):
+        if not private.get("autoload"):
             return
         from importlib.metadata import entry_points
 

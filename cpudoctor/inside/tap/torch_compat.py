@@ -141,6 +141,8 @@ _NAMES: dict[str, Callable[[Any], Any]] = {
     "loader_dataset": _optional("_dataset"),
     "loader_workers": _optional("_num_workers"),
     "worker_loop": lambda torch: _place(torch.utils.data._utils.worker, "_worker_loop"),
+    # Accelerators.
+    "autoload": lambda torch: torch._import_device_backends,
     # oneDNN.
     "onednn_linear": lambda torch: torch.ops.mkldnn._linear_pointwise.default,
     "onednn_convolution": lambda torch: torch.ops.mkldnn._convolution_pointwise.default,
@@ -159,7 +161,7 @@ class _Private:
             found = _NAMES[name](torch)
         except (AttributeError, ImportError, RuntimeError) as error:
             raise Missing(
-                f"torch {torch.__version__} lacks a part that it needs ({error})"
+                f"torch {getattr(torch, '__version__', '')} lacks a part that it needs ({error})"
             ) from None
         setattr(self, name, found)
         return found

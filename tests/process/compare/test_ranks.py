@@ -76,7 +76,7 @@ def test_srun_tasks_on_one_cpu_of_which_one_has_a_broken_torch(torch, two_cpus, 
     first, second = map(finish, ranks)
     assert (second.status, second.out, second.err) == (0, "", "")
     assert (first.status, first.err) == (1, "")
-    assert "\nrank 1 against rank 0\n\n 1. torch: failed against works\n" in first.out
+    assert "\nrank 1 vs rank 0\n\n 1. torch: failed vs works\n" in first.out
     assert "no driver" in first.out
     assert "WARN  ranks.shared-cores  2 ranks run 2 threads on the same 1 CPU" in first.out
 

@@ -42,7 +42,7 @@ def infer(model, x, steps=3):
 
 
 def found(result):
-    return {advice.finding.id: advice.finding for advice in advise(result)}
+    return {finding.id: finding for finding in advise(result)}
 
 
 @pytest.mark.parametrize(("accumulate", "optimizers"), [(1, 1), (3, 1), (1, 2)])

@@ -69,7 +69,7 @@ def test_alike_nodes_fold_and_the_odd_one_comes_first(machine, save, cli):
     assert (result.status, result.alarms) == (1, {"ranks.differ"})
     assert result.finding("ranks.differ")["fix"] == "export OMP_NUM_THREADS=6"
     text = cli("compare", "nodes")
-    assert text.status == 0 and "\nn7.json against n1.json and 9 alike\n" in text.out
+    assert text.status == 0 and "\nn7.json vs n1.json (+9 similar)\n" in text.out
     assert text.out.count("\nSystem ") == 1
 
 

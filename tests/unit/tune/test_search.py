@@ -105,7 +105,7 @@ def test_a_boost_that_changes_the_result_is_named_and_the_others_stay():
         [], Setup(boosts=("bad", "good"))
     )
     assert search.winner.boosts == ("good",)
-    assert search.races["bad"].reason == "changed the result (loss 2)"
+    assert search.races["bad"].reason == "changed the result: loss #2 differs from the baseline"
 
 
 def test_results_count_only_where_stock_runs_agree():

@@ -50,6 +50,10 @@ class FusedOptimizer(Boost):
         if not fits:
             return step(*lists, **options)
         result = step(*lists, **{**options, "fused": True})
+        if options.get("amsgrad"):
+            # The fused kernel's maximum drops NaN in the last few values of a tensor.
+            for average, largest in zip(lists[3], lists[4]):
+                self._torch.maximum(largest, average, out=largest)
         # Autograd must still notice that a weight which it saved has changed.
         for weight in lists[0]:
             self._torch.autograd.graph.increment_version(weight)

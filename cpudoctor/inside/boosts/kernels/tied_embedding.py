@@ -28,7 +28,9 @@ class TiedEmbedding(Boost):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        # The ids of the tied weights. One that is used again only costs a hook that does nothing.
+        # The ids of the embeddings' weights, and of the tied ones. If another tensor gets one of
+        # these ids, its gradient is still right.
+        self._tables: set[int] = set()
         self._tied: set[int] = set()
         # The backward pass in which a linear layer last made a gradient, and for which weight.
         # That gradient is a new tensor, so nobody else can see a write to it.
@@ -40,11 +42,15 @@ class TiedEmbedding(Boost):
         if type(weight) is not nn.Parameter or weight.numel() < _SMALLEST_TABLE:
             return None
         if isinstance(module, nn.Embedding):
+            self._tables.add(id(weight))
+            # Else it is known once the output layer has been called, and so from the next step.
             layers = tap(self._torch).root(module).modules()
             heads = (layer for layer in layers if isinstance(layer, nn.Linear))
             if any(private.own_weights(head).get("weight") is weight for head in heads):
                 self._tied.add(id(weight))
-        if id(weight) not in self._tied or not isinstance(module, (nn.Embedding, nn.Linear)):
+        elif isinstance(module, nn.Linear) and id(weight) in self._tables:
+            self._tied.add(id(weight))
+        else:
             return None
         return functools.partial(self._call, Graphs(self._context, _suits))
 
@@ -52,7 +58,9 @@ class TiedEmbedding(Boost):
         self, graphs: Graphs, plain: Callable[[], Any], module: Any, arguments: Any, keywords: Any
     ) -> Any:
         context, weight = self._context, private.own_weights(module).get("weight")
-        if not (self._torch.is_grad_enabled() and getattr(weight, "requires_grad", False)):
+        if not (
+            id(weight) in self._tied and self._torch.is_grad_enabled() and weight.requires_grad
+        ):
             return plain()
         obstacle = context.obstacle() or context.unfit("weights", weight)
         if obstacle:

@@ -1,52 +1,43 @@
 """A boosted program behaves as the plain one does."""
 
 import copy
+import gc
 import io
-import json
 import pickle
-import sys
+import threading
+import types
+import weakref
 
+import models
 import pytest
-import pythons
-import rigs
-from boosting import acted, agree, assert_alike, has_acted, pair, step_alike  # noqa: F401
+import torch
+from boosting import agree, assert_alike, pair
+from torch import nn
 
 import cpudoctor
-from cpudoctor.core.machine.detect import Ram
-from cpudoctor.core.machine.topology import Machine
-from cpudoctor.core.plan import boosts
-from cpudoctor.inside.boosts import base, bf16, race
-from cpudoctor.inside.boosts.booster import Booster
-from cpudoctor.inside.boosts.kernels import fused_optimizer
-from cpudoctor.inside.boosts.race import winner
+from cpudoctor.inside.tap import torch_compat
 
-if rigs.HAVE_TORCH:
-    import models
-    import torch
-    from torch import nn
-
-pytestmark = pytest.mark.usefixtures("acted")
 KINDS = {
     "language": (
         lambda: models.Language(),
         lambda: torch.randint(512, (2, 5)),
-        {boosts.LINEAR, boosts.GELU},
+        {"onednn-linear", "fused-gelu"},
     ),
     "vision": (
         lambda: models.resnet((1, 1)),
         lambda: torch.randn(2, 3, 96, 96),
-        {boosts.CHANNELS_LAST, boosts.FOLD},
+        {"channels-last", "fold-batchnorm"},
     ),
 }
 
 
 @pytest.fixture(params=KINDS)
-def case(request):
+def case(request, boosts):
     make, example, expected = KINDS[request.param]
     plain, boosted = pair(make())
     x = example()
-    agree(plain, boosted, x)
-    assert expected <= has_acted()
+    agree(plain, boosted, x, passes=1)
+    assert expected <= boosts.acted
     return plain, boosted, x
 
 
@@ -121,9 +112,9 @@ def test_captured_graphs_hold_no_private_operator(case):
     agree(plain, traced, x, passes=1)
 
 
-def test_it_steps_aside_for_autocast_determinism_and_vmap(case):
+def test_it_steps_aside_for_autocast_determinism_and_vmap(boosts, case):
     _, boosted, x = case
-    has_acted().clear()
+    boosts.acted.clear()
     with torch.no_grad():
         with torch.autocast("cpu", torch.bfloat16):
             assert boosted(x).dtype == torch.bfloat16
@@ -134,22 +125,87 @@ def test_it_steps_aside_for_autocast_determinism_and_vmap(case):
         finally:
             torch.use_deterministic_algorithms(False)
         boosted.double()(x.double() if x.is_floating_point() else x)
-    assert not has_acted()
+    assert not boosts.acted
 
 
-def test_a_torch_without_the_private_operators(monkeypatch):
-    monkeypatch.setattr(nn.Module, "__call__", nn.Module.__call__)
-    real = base.Context.operator
-    monkeypatch.setattr(
-        base.Context, "operator", lambda self, space, name: real(self, space, "gone" + name)
-    )
-    booster = Booster(torch, frozenset((boosts.LINEAR, boosts.CHANNELS_LAST, boosts.FOLD)))
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_says_why_it_steps_aside(boosts, kind):
+    make, example, expected = KINDS[kind]
+    model, x, name = cpudoctor.boost(make()), example(), min(expected - {"fused-gelu"})
+    model(x)
+    with torch.no_grad():
+        with torch.autocast("cpu", torch.bfloat16):
+            model(x)
+        model.bfloat16()(x.bfloat16() if x.is_floating_point() else x)
+    assert boosts.reasons(name) == {
+        "gradients are on",
+        "autocast is on",
+        "the weights are bfloat16, not float32",
+    }
+
+
+def test_a_torch_without_the_private_operators(boosts, monkeypatch):
+    for name in ("onednn_linear", "onednn_convolution"):
+        monkeypatch.setitem(torch_compat._NAMES, name, lambda torch: torch.ops.mkldnn._gone)
+        monkeypatch.delitem(vars(torch_compat.private), name, raising=False)
     for make, example, _ in KINDS.values():
-        model = make()
-        plain = copy.deepcopy(model)
-        booster.adopt(model)
-        agree(plain, model, example())
-    assert not has_acted()
+        agree(*pair(make()), example())
+    assert boosts.acted == {"fused-gelu"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_onnx_gets_the_same_model(case):
+    plain, boosted, x = case
+    files = [io.BytesIO(), io.BytesIO()]
+    with torch.no_grad():
+        for model, file in zip((plain, boosted), files, strict=True):
+            torch.onnx.export(model, (x,), file, dynamo=False)
+    assert files[0].getvalue() == files[1].getvalue()
+
+
+def test_a_forward_that_is_compiled_as_one_graph(case):
+    plain, boosted, x = case
+    torch._dynamo.reset()
+    for module in (boosted, *[m for m in boosted.modules() if isinstance(m, nn.Linear)][:1]):
+        module.forward = torch.compile(module.forward, backend="eager", fullgraph=True)
+        agree(plain, boosted, x)
+        del module.forward
+
+
+def test_threads_make_the_first_calls_together(boosts):
+    boosts.allowance.at_once = False
+    boosts.allowance.model_called()
+    boosts.clock.elapsed += 100
+    for make, example, _ in KINDS.values():
+        plain, boosted = pair(models.misalign(make()), frozen_weights=True)
+        x, gate, results = example(), threading.Barrier(4), []
+
+        @torch.no_grad()
+        def serve(model=boosted, x=x, gate=gate, results=results):
+            gate.wait()
+            results.extend([model(x) for _ in range(12)])
+
+        threads = [threading.Thread(target=serve) for _ in range(4)]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+        assert_alike(results, [plain(x).detach()] * 48)
+    assert {"onednn-linear", "channels-last"} <= boosts.acted
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_and_its_copies_of_weights_are_freed_at_once(boosts, kind):
+    make, example, _ = KINDS[kind]
+    model = cpudoctor.boost(make(), frozen_weights=True)
+    gc.disable()
+    try:
+        with torch.no_grad():
+            result = weakref.ref(model(example()))
+        assert boosts.store.size and result() is None
+        weights = [weakref.ref(weight) for weight in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights) and not boosts.store.size
+    finally:
+        gc.enable()
 
 
 def test_a_mistake_gets_torchs_own_error(case):
@@ -162,173 +218,41 @@ def test_a_mistake_gets_torchs_own_error(case):
         (boosted if x.is_floating_point() else boosted.head)(wrong)
 
 
-def test_a_race_is_won_only_with_the_right_result_and_by_a_margin(monkeypatch):
-    clock, right = [0.0], torch.ones(3)
-    monkeypatch.setattr(race, "perf_counter", lambda: clock[0])
-
-    def kernel(seconds, result=right):
-        return lambda: (clock.__setitem__(0, clock[0] + seconds), result)[1]
-
-    for usual in (1e-4, 1):
-        assert winner(kernel(usual), {"a": kernel(usual * 0.7), "b": kernel(usual * 0.5)}) == "b"
-        assert winner(kernel(usual), {"tie": kernel(usual * 0.95)}) is None
-        assert (
-            winner(kernel(usual), {"wrong": kernel(0, right * 1.01), "broken": lambda: 1 / 0})
-            is None
-        )
-
-
-@pytest.mark.parametrize(("seconds", "kept"), [(0.5, "a"), (1.5, None)])
-def test_a_winner_that_loses_in_real_calls_is_dropped(monkeypatch, seconds, kept):
-    clock = [0.0]
-    monkeypatch.setattr(race, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(race, "_AUDITS", 5)
-    audit = race.Audit("a")
-    for _ in range(10):
-        audit.run(*(lambda s=s: clock.__setitem__(0, clock[0] + s) for s in (1, seconds)))
-    assert audit.name == kept
-
-
-def test_an_activation_that_only_looks_like_gelu():
+def test_an_activation_that_only_looks_like_gelu(boosts):
     class Other(nn.Module):
         def forward(self, x):
             return 0.5 * x * (1.0 + torch.tanh(0.8 * (x + 0.044715 * torch.pow(x, 3.0))))
 
     agree(*pair(nn.Sequential(Other())), torch.randn(100))
-    assert not has_acted()
+    assert not boosts.acted
 
 
-def test_weights_are_aligned_in_place_and_stay_tied_and_trainable():
-    model = models.misalign(models.Language())
-    weights, plain = list(model.parameters()), copy.deepcopy(model)
-    with torch.inference_mode():
-        cpudoctor.boost(model)
-    assert not any(weight.data_ptr() % 64 for weight in weights) and has_acted() == {boosts.ALIGNED}
-    assert all(a is b for a, b in zip(weights, model.parameters(), strict=True))
-    assert model.head.weight is model.embedding.weight
-    step_alike(plain, model, "AdamW", {})
-    model(torch.ones(1, 2, dtype=torch.long)).sum().backward()
+class Slotted:
+    __slots__ = ("model", "unset")
+
+    def __init__(self, model):
+        self.model = model
 
 
-@pytest.mark.parametrize("why", ["a view", "shared memory", "overlap", "no room"])
-def test_weights_stay_where_they_are(why, monkeypatch):
-    model = models.misalign(nn.Linear(8, 8, bias=False))
-    if why == "a view":
-        model.kept = model.state_dict()
-    elif why == "shared memory":
-        model.share_memory()
-    elif why == "overlap":
-        model.twin = nn.Parameter(model.weight.data)
-    else:
-        monkeypatch.setattr(base, "read_ram", lambda host: Ram(total=1 << 30, available=1 << 20))
-    address = model.weight.data_ptr()
-    assert cpudoctor.boost(model).weight.data_ptr() == address and not has_acted()
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda model: [nn.Tanh(), model],
+        lambda model: {"a": (model,)},
+        lambda model: types.SimpleNamespace(parts=types.SimpleNamespace(model=model), torch=torch),
+        lambda model: model.forward,
+        Slotted,
+    ],
+)
+def test_boost_takes_whatever_holds_a_model(boosts, hold):
+    model = nn.Sequential(models.Activation())
+    holder = hold(model)
+    assert cpudoctor.boost(holder) is holder
+    model(torch.ones(3))
+    assert boosts.acted == {"fused-gelu"}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("room", [True, False])
-def test_frozen_weights_are_packed_if_there_is_room_and_follow_a_load(kind, room, monkeypatch):
-    if not room:
-        monkeypatch.setattr(base, "read_ram", lambda host: Ram(total=1 << 30, available=1 << 20))
-    make, example, _ = KINDS[kind]
-    plain, boosted = pair(make(), frozen_weights=True)
-    agree(plain, boosted, example())
-    assert (boosts.PREPACKED in has_acted()) == room
-    other = make()
-    boosted.load_state_dict(other.state_dict())
-    agree(other, boosted, example())
-
-
-@pytest.mark.parametrize("native", [True, False])
-def test_bf16_needs_the_instructions_and_hands_back_float32(native, monkeypatch):
-    monkeypatch.setattr(nn.Module, "__call__", nn.Module.__call__)
-    monkeypatch.setattr(bf16, "read_machine", lambda host: Machine(isa={"bf16": native}))
-    model, x = nn.Linear(64, 64), torch.randn(4, 64)
-    expected = model(x)
-    Booster(torch, frozenset([boosts.BF16])).adopt(model)
-    assert_alike(model(x), expected, 0.02)
-    assert torch.equal(model(x), expected) != native
-
-
-@pytest.mark.parametrize("how", ["compile", "boost"])
-def test_compiled_code_gets_the_same_graphs(how, monkeypatch):
-    class Broken(nn.Module):
-        def forward(self, x):
-            torch._dynamo.graph_break()
-            return x.sin()
-
-    def graphs(boosted):
-        torch._dynamo.reset()
-        seen, x = [], torch.randint(512, (2, 5))
-        model = nn.Sequential(models.Language(), Broken(), nn.Linear(512, 512))
-        plain, real = copy.deepcopy(model), torch.compile
-
-        def compiled(function):
-            return real(
-                function, backend=lambda g, _: (seen.append(len(g.graph.nodes)), g.forward)[1]
-            )
-
-        if boosted and how == "boost":
-            monkeypatch.setattr(nn.Module, "__call__", nn.Module.__call__)
-            monkeypatch.setattr(torch, "compile", compiled)
-            Booster(torch, frozenset([boosts.COMPILE])).adopt(model)
-        else:
-            model = compiled(cpudoctor.boost(model) if boosted else model)
-        agree(plain, model, x)
-        return seen
-
-    monkeypatch.setattr(nn.Module, "__call__", nn.Module._wrapped_call_impl)
-    monkeypatch.setitem(base.shared_state(), "boosters", {})
-    monkeypatch.setattr(fused_optimizer, "install", lambda *_: None)
-    assert graphs(False) == graphs(True) != []
-    assert has_acted() == ({boosts.COMPILE} if how == "boost" else set())
-
-
-def test_boost_refuses_what_is_no_model():
+@pytest.mark.parametrize("value", [torch.ones(1), [], None, "model", torch, iter([nn.Tanh()])])
+def test_boost_refuses_what_holds_no_model(value):
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
-        cpudoctor.boost(torch.ones(1))
-
-
-JOB = """
-import json, torch, models
-torch.manual_seed(0)
-vision, language = models.resnet((1,)), models.misalign(models.Language())
-optimizer = torch.optim.AdamW(language.parameters())
-for _ in range(3):
-    with torch.no_grad():
-        logits = vision(torch.randn(2, 3, 96, 96))
-    loss = language(torch.randint(512, (2, 5))).square().mean()
-    loss.backward(), optimizer.step()
-torch.jit.script(torch.nn.Linear(2, 2))(torch.ones(2))
-print(json.dumps([loss.item(), *logits[0, :4].tolist()]))
-"""
-
-
-def test_run_names_the_boosts_that_acted_and_is_plain_without_the_flag(doctor, write, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(rigs.REPO / "tests"))
-    command = ("--", sys.executable, write("job.py", JOB))
-    plain, boosted = (
-        doctor("run", *command),
-        doctor("run", "--boost", "--report", "r.json", *command),
-    )
-    assert boosted.json == pytest.approx(plain.json, abs=1e-4) and "run.boost" not in plain.err
-    for name in (boosts.FUSED, boosts.ALIGNED, boosts.CHANNELS_LAST, boosts.FOLD):
-        assert f"{name}: " in boosted.err and boosts.BOOSTS[name][1] in boosted.err
-    assert boosts.FOLD in doctor("check", "--from", "r.json").out
-    old = doctor("run", "--boost", "--", rigs.path("torch20/bin/python"), command[-1])
-    assert old.status == 0 and boosts.FUSED not in old.err, old.err
-
-
-def test_a_hook_carries_its_plans_boosts(cli, write, tmp_path):
-    plan = write(
-        "plan.json", json.dumps({"format": 1, "env": {}, "boosts": [boosts.ALIGNED, "later"]})
-    )
-    python = pythons.venv(tmp_path / "venv", real_torch=True)
-    result = cli("hook", "install", "--python", python, "--plan", plan)
-    assert result.status == 0 and "no boost called later" in result.err
-    code = "import sys, torch, models; m = models.misalign(torch.nn.Linear(8, 8)); m(torch.ones(8)); print(m.weight.data_ptr() % 64, 'cpudoctor' in sys.modules)"
-    assert (
-        pythons.run(python, code, env={"PYTHONPATH": str(rigs.REPO / "tests")}).stdout
-        == "0 False\n"
-    )
-    assert "aligned_weights" not in cli("emit-hook").out
+        cpudoctor.boost(value)

@@ -2,19 +2,15 @@
 
 import copy
 
+import models
 import pytest
-import rigs
-from boosting import acted, assert_alike, has_acted, pair, step_alike  # noqa: F401
+import torch
+import torch.utils.checkpoint
+from boosting import assert_alike, pair, step_alike
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import cpudoctor
-from cpudoctor.core.plan import boosts
-
-if rigs.HAVE_TORCH:
-    import models
-    import torch
-    from torch import nn
-
-pytestmark = pytest.mark.usefixtures("acted")
 
 
 def backward_twice(model, tokens):
@@ -48,9 +44,14 @@ def one_gradient_for_two(model, tokens):
     return model.twin.grad
 
 
+def layer_by_layer(model, tokens):
+    for _ in range(2):
+        model.head(model.embedding(tokens).mul_(2)).square().mean().backward()
+
+
 TIED = {
     "usual": (lambda m, t: m(t).square().mean().backward(), True),
-    "in place": (lambda m, t: m.head(m.embedding(t).mul_(2)).square().mean().backward(), True),
+    "in place": (layer_by_layer, True),
     "twice": (backward_twice, True),
     "hook after": (with_a_hook_after, True),
     "checkpoint": (
@@ -72,16 +73,14 @@ TIED = {
 
 @pytest.mark.parametrize("name", TIED)
 @pytest.mark.parametrize("padding", [None, 3])
-def test_the_gradient_of_a_tied_embedding(name, padding):
-    import torch.utils.checkpoint
-
+def test_the_gradient_of_a_tied_embedding(boosts, name, padding):
     (work, acts), model = TIED[name], models.Language()
     model.embedding.padding_idx = padding
     tokens, results = torch.tensor([[3, 7, 7], [3, 0, 511]]), []
     for twin in pair(model):
         results.append([t for t in (work(twin, tokens), twin.head.weight.grad) if t is not None])
     assert_alike(results[1], results[0])
-    assert acts in (None, boosts.TIED in has_acted())
+    assert acts in (None, "tied-embedding" in boosts.acted)
 
 
 OPTIMIZERS = [
@@ -93,15 +92,15 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
-def test_fused_optimizers_leave_the_same_weights_and_state(name, options):
+def test_fused_optimizers_leave_the_same_weights_and_state(boosts, name, options):
     theirs, ours = step_alike(*pair(models.Language()), name, options)
-    assert has_acted() == {boosts.FUSED}
+    assert boosts.acted == {"fused-optimizer"}
     assert ours["param_groups"] == theirs["param_groups"]
     assert_alike(ours["state"], theirs["state"])
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
-def test_the_optimizer_is_left_alone_where_fusing_is_unasked_or_wrong():
+def test_the_optimizer_is_left_alone_where_fusing_is_unasked_or_wrong(boosts):
     for options in (
         {"fused": False},
         {"foreach": False},
@@ -114,7 +113,8 @@ def test_the_optimizer_is_left_alone_where_fusing_is_unasked_or_wrong():
     step_alike(*pair(nn.Linear(8, 8).bfloat16()), "AdamW", {})
     step_alike(*pair(nn.Linear(8, 8, dtype=torch.cfloat)), "AdamW", {})
     step_alike(*(copy.deepcopy(model) for model in [nn.Linear(8, 8)] * 2), "AdamW", {})
-    assert not has_acted()
+    assert not boosts.acted
+    assert "the weights are bfloat16, not float32" in boosts.reasons("fused-optimizer")
 
 
 def test_autograd_still_notices_a_fused_step():
@@ -124,3 +124,54 @@ def test_autograd_still_notices_a_fused_step():
     torch.optim.Adam(model.parameters()).step()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("steps", [(0,), (1,), (0, 1, 2)])
+def test_a_bad_gradient_spreads_as_in_torch(boosts, name, options, value, steps):
+    """The weight's size leaves some values to the kernel's scalar tail."""
+    count = iter(range(3))
+
+    def gradient(weight):
+        result = torch.randn_like(weight)
+        result.view(-1)[::3] = value if next(count) in steps else 1
+        return result
+
+    theirs, ours = step_alike(*pair(nn.Linear(7, 9, bias=False)), name, options, gradient)
+    assert_alike(ours["state"], theirs["state"])
+
+
+def test_gelu_and_its_gradient_at_nan_and_infinity(boosts):
+    results = []
+    for model in pair(models.Activation()):
+        x = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e15, -1e15, 3e38, -3e38] * 5 + [1.0])
+        y = model(x.requires_grad_())
+        results.append([y.clamp(-9, 9), y.isinf().float(), *torch.autograd.grad(y.sum(), x)])
+    assert_alike(results[1], results[0])
+    assert boosts.acted == {"fused-gelu"}
+
+
+def test_a_checkpoint_whose_second_run_has_other_surroundings():
+    def gradients(model):
+        with FlopCounterMode(display=False):
+            y = torch.utils.checkpoint.checkpoint(model, torch.arange(6)[None], use_reentrant=False)
+        y.square().mean().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    plain, boosted = pair(models.Language())
+    assert_alike(gradients(boosted), gradients(plain))
+
+
+def test_a_tied_embedding_is_found_when_forward_is_called_directly(boosts):
+    class Scaled(nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens) * 2.0
+
+    plain = models.Language()
+    plain.embedding.__class__ = Scaled
+    plain, boosted = pair(plain)
+    for model in (plain, boosted):
+        model.forward(torch.arange(6)[None]).square().mean().backward()
+    assert_alike(boosted.head.weight.grad, plain.head.weight.grad)
+    assert "tied-embedding" in boosts.acted

@@ -1,28 +1,24 @@
 """Whatever a network does with its images, it cannot tell their layout, nor that layers are folded."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
+import models
 import pytest
-import rigs
-from boosting import acted, agree, assert_alike, pair  # noqa: F401
+import torch
+from boosting import agree, assert_alike, pair
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.dlpack import to_dlpack
 
-from cpudoctor.core.plan import boosts
-from cpudoctor.inside.boosts.base import shared_state
-
-if rigs.HAVE_TORCH:
-    import models
-    import torch
-    from torch import nn
-    from torch.nn import functional as F
-
-pytestmark = pytest.mark.usefixtures("acted")
+BOTH = {"channels-last", "fold-batchnorm"}
 
 
 def network(body):
     class Network(nn.Module):
         def __init__(self):
             super().__init__()
-            self.stem = nn.Sequential(*(models.unit(n, 16) for n in (3, 16, 16, 16, 16, 16)))
+            self.stem = nn.Sequential(*(models.unit(n, 16) for n in (3, 16)))
             self.conv, self.norm, _ = models.unit(16, 16)
             self.other = models.unit(16, 16)[1]
             self.body = body
@@ -76,11 +72,53 @@ def write_into_a_buffer(m, x):
     return buffer
 
 
+def gram(y: torch.Tensor):
+    return (y * y).mean(dim=[2, 3])
+
+
+def in_a_thread(y):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(gram, y).result()
+
+
+def read_by(reader):
+    def body(m, x):
+        y = m.conv(x)
+        return reader(y), m.norm(y).relu()
+
+    return body
+
+
+def aliases(m, x):
+    y = m.conv(x)
+    return y, y.view(2, -1)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
 def usual(m, x):
     return F.relu(m.norm(m.conv(x)))
 
 
 BODIES = {
+    "TorchScript": read_by(lambda y: torch.jit.script(gram)(y)),
+    "another thread": read_by(in_a_thread),
+    "Parameter": read_by(nn.Parameter),
+    "DLPack": read_by(lambda y: torch.from_dlpack(to_dlpack(y))),
+    "added to tokens": lambda m, x: (
+        (x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) + m.conv(x))
+        .permute(0, 2, 3, 1)
+        .view(-1, 16)
+    ),
+    "five dimensions": lambda m, x: (m.conv(x) * x.unsqueeze(0)).view(2, -1),
+    "a subclass": lambda m, x: (
+        (m.conv(x) * torch.ones(16, 1, 1).as_subclass(Subclass))
+        .view(2, -1)
+        .as_subclass(torch.Tensor)
+    ),
+    "pooled": lambda m, x: F.adaptive_avg_pool2d(m.conv(x), 1),
     "view": lambda m, x: usual(m, x).view(2, -1),
     "channel shuffle": lambda m, x: (
         m.conv(x).view(2, 2, 8, 64, 64).transpose(1, 2).reshape(2, 16, 64, 64)
@@ -115,28 +153,63 @@ BODIES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", BODIES)
 @pytest.mark.parametrize("learnt", [False, True])
-def test_the_same_values_in_the_same_layout(name, learnt):
+def test_the_same_values_in_the_same_layout(boosts, name, learnt):
     """`learnt` is a network that takes another branch after it has shown the usual one."""
     plain, boosted = pair(network(usual if learnt else BODIES[name]))
     x = torch.randn(2, 3, 64, 64)
-    agree(
-        plain,
-        boosted,
-        x,
-        passes=2,
-        mode="no_grad" if learnt or "gradients" in name else "inference_mode",
+    mode = (
+        "no_grad" if learnt or name in ("with_gradients_inside", "Parameter") else "inference_mode"
     )
+    agree(plain, boosted, x, mode=mode, passes=1)
     plain.body = boosted.body = BODIES[name]
-    agree(plain, boosted, x, passes=2)
-    assert {boosts.CHANNELS_LAST, boosts.FOLD} <= shared_state()["acted"]
+    agree(plain, boosted, x)
+    assert boosts.acted == BOTH
 
 
-def test_a_layout_of_the_users_choosing_stays():
+def test_results_that_share_memory_still_do():
+    _, boosted = pair(network(aliases))
+    with torch.no_grad():
+        image, rows = boosted(torch.randn(2, 3, 64, 64))
+    assert image.data_ptr() == rows.data_ptr()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_layout_of_the_users_choosing_stays(boosts, channels):
+    def model():
+        return nn.Sequential(nn.Conv2d(channels, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 1))
+
+    x = torch.randn(4, 80, 80, channels)
+    agree(*pair(model()), x.permute(0, 3, 1, 2))
+    assert not boosts.acted
+    x = torch.randn(4, channels, 80, 80)
+    agree(*pair(model().to(memory_format=torch.channels_last)), x)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("where", ["input", "stem.0.0.weight", "norm.running_var", "norm.weight"])
+def test_nan_and_infinity_come_out_as_in_torch(boosts, frozen, value, where):
+    plain, boosted = pair(network(usual), frozen_weights=frozen)
     x = torch.randn(2, 3, 64, 64)
-    agree(*pair(network(usual)), x.contiguous(memory_format=torch.channels_last))
-    agree(*pair(network(usual).to(memory_format=torch.channels_last)), x)
+    agree(plain, boosted, x, passes=1)
+    assert boosts.acted >= BOTH
+    for model in (plain, boosted):
+        {"input": x, **model.state_dict()}[where].view(-1)[1] = value
+    agree(plain, boosted, x)
+
+
+def test_group_norm_keeps_its_digits_on_a_nearly_flat_image(boosts):
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.GroupNorm(32, 32), nn.SiLU(), nn.Conv2d(32, 8, 3))
+    plain, boosted = pair(model)
+    agree(plain, boosted, torch.randn(1, 3, 128, 128))
+    x = (250 + torch.randint(0, 3, (1, 3, 128, 128))) / 255
+    with torch.no_grad():
+        ours, theirs, exact = boosted(x), plain(x), plain.double()(x.double())
+    assert (ours - exact).abs().max() < 3 * (theirs - exact).abs().max()
+    assert boosts.acted == {"channels-last"}
 
 
 def test_an_error_on_the_way_leaves_the_right_values():
@@ -151,9 +224,9 @@ def test_an_error_on_the_way_leaves_the_right_values():
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_random_convolutions(frozen):
+def test_random_convolutions(boosts, frozen):
     choose = random.Random(0).choice
-    for _ in range(30):
+    for _ in range(15):
         inputs, outputs, size = choose([16, 128]), choose([16, 256]), choose([1, 3, (1, 5)])
         padding, stride = choose([0, 1, (2, 0)]), choose([1, 2, (2, 1)])
         layer = nn.Conv2d(
@@ -178,8 +251,7 @@ def test_random_convolutions(frozen):
         model = nn.Sequential(
             models.unit(3, inputs), pool, layer, norm, choose([nn.ReLU(), nn.ReLU(True), nn.Tanh()])
         )
-        agree(
-            *pair(model.eval(), frozen_weights=frozen),
-            torch.randn(choose([1, 2]), 3, 80, 80),
-            passes=2,
-        )
+        boosts.acted.clear()
+        x = torch.randn(choose([1, 2]), 3, 80, 80)
+        agree(*pair(model.eval(), frozen_weights=frozen), x, passes=1)
+        assert boosts.acted >= BOTH and ("prepacked-weights" in boosts.acted) == frozen

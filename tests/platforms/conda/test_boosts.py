@@ -1,0 +1,37 @@
+"""The boosts on the oldest and the newest torch, and on another Python's bytecode."""
+
+import os
+
+import pytest
+import pythons
+import rigs
+
+JOB = """
+import torch, models
+import boosting
+bench = boosting.Bench()
+for make, x in ((lambda: models.resnet((1,)), torch.randn(2, 3, 64, 64)), (models.Language, torch.arange(8)[None])):
+    for frozen in (False, True):
+        boosting.agree(*boosting.pair(models.misalign(make()), frozen_weights=frozen), x)
+plain, boosted = boosting.pair(models.Language())
+for model in (plain, boosted):
+    model(x).square().mean().backward()
+boosting.assert_alike(boosted.head.weight.grad, plain.head.weight.grad)
+print(*sorted(bench.acted))
+"""
+
+
+@pytest.mark.parametrize("rig", ["torch20", "torch214"])
+def test_the_boosts_act_and_keep_the_results(rig):
+    path = os.pathsep.join([str(rigs.REPO), str(rigs.REPO / "tests" / "support")])
+    acted = pythons.run(
+        rigs.path(f"{rig}/bin/python"), JOB, env={"PYTHONPATH": path}
+    ).stdout.split()
+    expected = {"channels-last", "fold-batchnorm", "fused-gelu", "onednn-linear", "tied-embedding"}
+    assert expected <= set(acted)
+
+
+def test_run_says_that_torch_2_0_has_no_fused_optimizer(doctor):
+    code = "import torch; m = torch.nn.Linear(2, 2); m(torch.ones(2)).sum().backward(); torch.optim.Adam(m.parameters()).step()"
+    result = doctor("run", "--boost", "--", rigs.path("torch20/bin/python"), "-c", code)
+    assert result.status == 0 and "switched off: fused-optimizer\n" in result.err

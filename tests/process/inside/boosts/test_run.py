@@ -1,0 +1,106 @@
+"""Boosts under `run`, `tune` and the hook, on the real clock."""
+
+import json
+import sys
+
+import pytest
+import pythons
+import rigs
+
+from cpudoctor.inside.boosts.table import BOOSTS
+
+pytestmark = pytest.mark.usefixtures("torch")
+SUPPORT = {"PYTHONPATH": str(rigs.REPO / "tests" / "support")}
+JOB = """
+import json, torch, models
+torch.manual_seed(0)
+vision, language = models.resnet((1,)), models.misalign(models.Language())
+optimizer = torch.optim.AdamW(language.parameters())
+for _ in range(3):
+    logits = vision(torch.randn(2, 3, 96, 96))
+    loss = language(torch.randint(512, (2, 5))).square().mean()
+    loss.backward(), optimizer.step()
+torch.jit.script(torch.nn.Linear(2, 2))(torch.ones(2))
+print(json.dumps([loss.item(), *logits[0, :4].tolist()]))
+"""
+
+
+def test_run_names_the_boosts_that_acted_and_why_others_did_not(doctor, write):
+    command = ("--", sys.executable, write("job.py", JOB))
+    plain = doctor("run", *command, env=SUPPORT)
+    boosted = doctor("run", "--boost", "--report", "r.json", *command, env=SUPPORT)
+    assert boosted.json == pytest.approx(plain.json, abs=1e-4) and "run.boost" not in plain.err
+    for text in (boosted.err, doctor("check", "--from", "r.json").out):
+        for name in ("fused-optimizer", "tied-embedding", "fused-gelu"):
+            assert f"{name}: " in text and f"by hand: {BOOSTS[name].by_hand}" in text
+        assert (
+            "channels-last, fold-batchnorm, onednn-linear stepped aside: gradients are on" in text
+        )
+        assert "fix: if this is inference, call the model under torch.inference_mode()" in text
+
+
+def test_run_says_which_boost_a_missing_private_name_switches_off(doctor, write):
+    """A start-up file of the user's takes the name away as torch loads."""
+    write(
+        "site/sitecustomize.py",
+        """
+        import sys
+        class Finder:
+            def find_spec(self, name, *_):
+                if name == "torch.optim":
+                    del sys.modules["torch"]._C._will_engine_execute_node
+        sys.meta_path.insert(0, Finder())
+        """,
+    )
+    env = {"PYTHONPATH": f"site:{SUPPORT['PYTHONPATH']}"}
+    result = doctor("run", "--boost", "--", sys.executable, write("job.py", JOB), env=env)
+    assert result.status == 0 and "fused-optimizer: " in result.err
+    assert "run.switched-off  switched off: tied-embedding\n" in result.err
+    assert "_will_engine_execute_node" in result.err
+
+
+def test_the_program_and_run_share_one_tap(doctor):
+    code = """
+import torch, cpudoctor, models
+cpudoctor.boost(model := models.Activation())(torch.ones(3))
+print(hasattr(torch.nn.Module.__call__.__wrapped__, "__wrapped__"))
+"""
+    result = doctor("run", "--boost", "--", sys.executable, "-c", code, env=SUPPORT)
+    assert result.out == "False\n" and "fused-gelu: " in result.err
+
+
+def test_threads_make_the_first_call_of_weights_that_are_mapped_from_a_file(doctor, write):
+    code = """
+    import threading, torch
+    from torch import nn
+    torch.randn(4 * 512 * 512 + 1).div(23).numpy().tofile("weights")
+    x = torch.randn(16, 512)
+    for _ in range(10):
+        mapped = torch.from_file("weights", size=4 * 512 * 512 + 1)[1:].view(4, 512, 512)
+        model = nn.Sequential(*(nn.Linear(512, 512, False, "meta") for _ in mapped))
+        model.load_state_dict({f"{n}.weight": w for n, w in enumerate(mapped)}, assign=True)
+        expected, gate, right = torch.linalg.multi_dot([x, *mapped.mT]), threading.Barrier(4), []
+        del mapped
+        @torch.no_grad()
+        def serve():
+            gate.wait()
+            right.extend([torch.allclose(model(x), expected, atol=1e-3) for _ in range(3)])
+        threads = [threading.Thread(target=serve) for _ in range(4)]
+        [t.start() for t in threads], [t.join() for t in threads]
+        print(sum(right))
+    """
+    result = doctor("run", "--frozen-weights", "--", sys.executable, write("job.py", code))
+    assert (result.status, result.out) == (0, "12\n" * 10)
+
+
+def test_a_hook_carries_its_plans_boosts(cli, write, tmp_path):
+    plan = {"format": 1, "env": {}, "boosts": ["fused-gelu", "later"]}
+    python = pythons.venv(tmp_path / "venv", real_torch=True)
+    result = cli("hook", "install", "--python", python, "--plan", write("p.json", json.dumps(plan)))
+    assert result.status == 0 and "no boost called later" in result.err
+    code = """
+import sys, torch, models
+print(models.Activation()(torch.ones(3, requires_grad=True)).grad_fn.name(), "cpudoctor" in sys.modules)
+"""
+    assert pythons.run(python, code, env=SUPPORT).stdout == "GeluBackward0 False\n"
+    assert "fused_gelu" not in cli("emit-hook").out

@@ -1,0 +1,128 @@
+"""Who wins a race, and what races may cost."""
+
+import models
+import pytest
+import torch
+from boosting import agree, pair
+from torch import nn
+
+import cpudoctor
+from cpudoctor.inside.boosts import accuracy
+from cpudoctor.inside.boosts.outcomes import Declined
+from cpudoctor.inside.boosts.race import Call, Race
+
+ONES = torch.ones(3)
+
+
+@pytest.fixture
+def race(boosts):
+    """Runs calls through a new race, in a program that has been running for a long time."""
+    boosts.allowance.at_once = False
+    boosts.allowance.model_called()
+    boosts.clock.elapsed += 1e4
+
+    def run(seconds, kernel=lambda name: ONES, source=ONES, usual=lambda: ONES, calls=40):
+        boosts.clock.seconds = {None: 1e-3, **seconds}
+        race = Race(boosts.booster.context, {name: [name] for name in seconds if name})
+        for _ in range(calls):
+            call = Call(usual, kernel, source)
+            result = race.watch(usual) if race.is_idle else race.run(call)
+            assert result.equal(usual()) or result.isnan().any()
+        return [name for name in seconds if race.has_won(name) and name]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("seconds", "winners"),
+    [
+        ({"a": 7e-4}, ["a"]),
+        ({"a": 9e-4}, ["a"]),
+        ({"a": 9.7e-4}, []),
+        ({"a": 7e-4, "b": 5e-4}, ["b"]),
+        ({"a": 7e-4, "b": 6.9e-4}, ["a"]),
+        ({"a": 2e-3, "b": 5e-4}, ["b"]),
+    ],
+)
+def test_a_kernel_wins_by_a_margin(race, seconds, winners):
+    assert race(seconds) == winners
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [lambda: ONES * 1.001, lambda: ONES * torch.nan, lambda: torch.ones(6)[::2], lambda: 1 / 0],
+)
+def test_a_wrong_kernel_loses(boosts, race, kernel):
+    assert race({"a": 1e-5}, lambda name: kernel()) == []
+    assert "the other kernel failed or gave a different result" in boosts.reasons("a")
+
+
+@pytest.mark.parametrize(("source", "result"), [(0, 1), (1, 0), (torch.nan, 1), (1, torch.inf)])
+def test_zeros_and_nan_are_no_evidence(boosts, race, source, result):
+    assert race({"a": 1e-5}, source=ONES * source, usual=lambda: ONES * result) == []
+    assert "a" not in boosts.clock.timed
+
+
+def test_a_layer_that_has_seen_only_zeros_is_checked_on_its_first_real_input(boosts):
+    plain, boosted = pair(nn.Linear(512, 512))
+    agree(plain, boosted, torch.zeros(4, 512))
+    assert not boosts.acted
+    agree(plain, boosted, torch.randn(4, 512))
+    assert boosts.acted == {"onednn-linear"}
+
+
+@pytest.mark.parametrize(("seconds", "runs"), [(5, 1), (0.01, 2), (1.1e-3, 4)])
+def test_a_slow_kernel_gets_few_runs(boosts, race, seconds, runs):
+    assert race({"a": seconds}) == [] and boosts.clock.timed.count("a") == runs
+
+
+def test_a_close_race_of_long_calls_ends_at_the_time_cap(boosts, race):
+    assert race({None: 3, "a": 2.9}) == [] and boosts.clock.timed.count("a") == 2
+
+
+@pytest.mark.parametrize(("error", "winners"), [(Declined, ["a"]), (RuntimeError, [])])
+def test_a_winner_that_fails_later_leaves_the_call_to_torch(race, error, winners):
+    calls = iter(range(100))
+
+    def kernel(name):
+        if next(calls) == 20:
+            raise error
+        return ONES
+
+    assert race({"a": 5e-4}, kernel) == winners
+
+
+@pytest.mark.parametrize("seconds", [5e-4, 2.5e-3])
+def test_races_take_a_twentieth_of_the_time_and_none_of_the_first_call(boosts, seconds):
+    boosts.allowance.at_once, boosts.clock.seconds["onednn-linear"] = False, seconds
+    model = cpudoctor.boost(nn.Sequential(*(nn.Linear(256 + n, 257 + n) for n in range(4))))
+    # The program's own work, and a library's loop, which its start-up does not pay for.
+    model.register_forward_hook(
+        lambda *_: setattr(boosts.clock, "elapsed", boosts.clock.elapsed + 4e-3)
+    )
+    with torch.no_grad():
+        for call in range(80):
+            nn.Sequential(model).forward(torch.randn(2, 256))
+            assert call or set(boosts.clock.timed) == {None}
+            assert boosts.allowance.spent <= 0.05 * boosts.clock.elapsed + 2 * seconds
+    assert boosts.clock.timed.count("onednn-linear") >= 12
+    assert bool(boosts.acted) == (seconds < 1e-3)
+
+
+def test_start_up_pays_for_races_once_the_program_has_had_a_result(boosts):
+    boosts.allowance.at_once = False
+    boosts.clock.elapsed += 10
+    model, x = cpudoctor.boost(models.resnet((1,))), torch.randn(2, 3, 64, 64)
+    with torch.no_grad():
+        for _ in range(3):
+            nn.Sequential(model).forward(x)
+        assert set(boosts.clock.timed) == {None}
+        for _ in range(6):
+            model(x)
+    assert "channels-last" in boosts.acted
+
+
+def test_the_comparison_is_against_the_largest_value():
+    theirs = torch.tensor([-100.0, 0])
+    assert accuracy.agree(torch, [theirs + 0.005], [theirs])
+    assert not accuracy.agree(torch, [theirs + 0.02], [theirs])

@@ -1,0 +1,25 @@
+import sys
+
+import pytest
+import rigs
+
+# These files define modules, so they cannot even be imported without torch.
+collect_ignore_glob = [] if rigs.HAVE_TORCH else ["*/test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def boosts(torch, monkeypatch):
+    """Boosts and a tap of the test's own. On its clock, every other kernel beats torch's."""
+    import boosting
+    import torch
+
+    from cpudoctor.inside import shared
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(shared, "_state", {"lock": shared.setting_up()})
+    # The tap patches these, and monkeypatch puts them back.
+    monkeypatch.setattr(torch.nn.Module, "__call__", torch.nn.Module.__call__)
+    for name in ("adam", "adamw", "sgd", "adagrad"):
+        module = sys.modules[f"torch.optim.{name}"]
+        monkeypatch.setattr(module, name, getattr(module, name))
+    return boosting.Bench()
