@@ -27,18 +27,40 @@ def tmp_path(tmp_path):
     return tmp_path / FOLDER
 
 
+@pytest.fixture(scope="module")
+def wine():
+    """Wine's variables. An idle cmd keeps it up, or it would boot again for every command.
+
+    Its services also keep the streams of the command that boots it, and a test that read those
+    to their end would wait until every other worker had finished with Wine.
+    """
+    variables = {
+        "LC_ALL": "C.UTF-8",  # how Wine reads file names; its code page stays 1252
+        "WINEPREFIX": str(rigs.path("wine")),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "mscoree=;mshtml=",
+    }
+    with subprocess.Popen(
+        [rigs.program("wine"), "cmd", "/c", "echo up & pause"],
+        env={**os.environ, **variables},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    ) as idle:
+        assert idle.stdout.readline().strip() == b"up"
+        yield variables
+        assert idle.poll() is None, "Wine was not kept up"
+
+
 @pytest.fixture
-def cmd(write, tmp_path):
+def cmd(wine, write, tmp_path):
     """Runs lines as a batch file, in which %DOCTOR% and %PYTHON% are at hand."""
     (tmp_path / "winpy").symlink_to(rigs.path("winpy"))
     (tmp_path / "source").symlink_to(rigs.REPO)
     python = f'"{windows_path(tmp_path / "winpy/python.exe")}"'
     env = {
         **{name: value for name, value in os.environ.items() if not name.startswith("PYTHON")},
-        "LC_ALL": "C.UTF-8",  # how Wine reads file names; its code page stays 1252
-        "WINEPREFIX": str(rigs.path("wine")),
-        "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "mscoree=;mshtml=",
+        **wine,
         "KMP_AFFINITY": "disabled",  # Intel's OpenMP needs a call that Wine lacks
         "CPUDOCTOR_CACHE_DIR": windows_path(tmp_path / "cache"),
         "PYTHONUSERBASE": windows_path(tmp_path / "user"),
@@ -49,14 +71,8 @@ def cmd(write, tmp_path):
 
     def run(*lines):
         write("job.bat", "\r\n".join(["@echo off", *lines, ""]))
-        shell = [rigs.program("wine"), "cmd", "/c"]
-        # Wine's services keep the streams of the command that starts them. With our pipes, this
-        # test would wait until every other worker had finished with Wine.
-        nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        subprocess.run([*shell, "exit"], env=env, timeout=400, **nowhere)
-        done = subprocess.run(
-            [*shell, "job.bat"], env=env, input=b"", capture_output=True, timeout=400
-        )
+        command = [rigs.program("wine"), "cmd", "/c", "job.bat"]
+        done = subprocess.run(command, env=env, input=b"", capture_output=True, timeout=400)
         assert b"Traceback" not in done.stderr + done.stdout, done
         return done.stdout.decode("cp1252")
 
