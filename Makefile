@@ -2,19 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 IMAGES := $(PYTHON) scripts/images.py
 CPUS := cpu-no-avx cpu-avx cpu-avx2
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_28 --custom-compile-command 'make lock' \
 	pyproject.toml containers/requirements.in
 
-.PHONY: check test lint bench docs clean image container-test $(CPUS) lock
+.PHONY: check quick test lint bench docs clean image container-test $(CPUS) lock
 
 check: $(READY)
 	@$(BIN)/cpudoctor check
 
+quick: $(READY)
+	$(PYTEST) tests/unit tests/torch
+
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/tox -e lint,types
