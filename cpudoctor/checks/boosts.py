@@ -28,10 +28,10 @@ def boosts(case: Case) -> Iterator[Finding]:
         for seen in run.observations
         if seen.kind == "boost-aside" and seen.figures["name"] not in run.boosts_that_acted
     ]
-    settled = {aside["name"] for aside in asides if not aside["provisional"]}
+    ranks = {aside["name"]: aside["rank"] for aside in sorted(asides, key=lambda a: a["rank"])}
     reasons: dict[tuple[str, str], list[str]] = {}
     for aside in asides:
-        if not (aside["provisional"] and aside["name"] in settled):
+        if aside["rank"] == ranks[aside["name"]]:
             reasons.setdefault((aside["text"], aside["fix"]), []).append(aside["name"])
     for (reason, fix), names in reasons.items():
         yield BOOST("info", f"{', '.join(names)} stepped aside: {reason}", "", fix)

@@ -1,5 +1,6 @@
 """Random small programs. Each is made twice from one seed, so that the two runs are alike."""
 
+import collections
 import contextlib
 import random
 import threading
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 C, SIDE = 8, 32
+Pair = collections.namedtuple("Pair", "first second")
 LAYERS = [
     lambda: nn.Conv2d(C, C, 3, padding=1),
     lambda: nn.Conv2d(C, C, 1, bias=False),
@@ -54,6 +56,9 @@ CAPTURED = [
     "{new} = {a}.clone(); {new} += {b}",
     "{new} = self.{layer}({a}); {new} += {b}; {new}.relu_()",
     "{new} = {a}; {a}.mul_(0.5)",
+    "{new} = self.unit({a}) + {b}",
+    "{new} = self.unit({a}); {new} += {b}",
+    "{new} = self.unit({b}); {new} += self.unit({a}); {new} = {new}.relu()",
 ]
 UNSEEN = [
     "{new} = {a}; {b}.view(-1)[::3] = 0",
@@ -74,14 +79,15 @@ def block(choose, depth):
         a, b = choose([names[-1]] * 3 + names), choose(names)
         names.append(f"y{number}")
         lines.append(line.format(new=names[-1], a=a, b=b, layer=layer))
-    result = f"{names[-1]}, {choose(names)}" if depth == 1 else names[-1]
+    result = f"{choose(['', 'Pair'])}({names[-1]}, {choose(names)})" if depth else names[-1]
     source = "\n    ".join(["def forward(self, x):", *lines, f"return {result}"])
-    space = {"torch": torch, "F": F, "C": C, "SIDE": SIDE}
+    space = {"torch": torch, "F": F, "C": C, "SIDE": SIDE, "Pair": Pair}
     exec(source, space)
     module = type("Block", (nn.Module,), {"forward": space["forward"], "source": source})()
     module.flag, module.kept = True, []
     module.gain = nn.Parameter(torch.rand(C, 1, 1) + 0.5)
     module.register_buffer("tokens", torch.randn(1, SIDE, SIDE, C))
+    parts.update({"unit": models.unit(C, C, relu=False)} if "self.unit" in source else {})
     for name, make in (("linear", nn.Linear), ("addmm", models.AddmmLayer)):
         parts.update({name: make(256, 256)} if f"self.{name}" in source else {})
     for name, part in parts.items():

@@ -71,7 +71,16 @@ def test_checks_cannot_read_the_machine():
 
 def test_only_torch_compat_names_torchs_private_parts():
     """Any private attribute of another object counts, but for those of Python itself."""
-    pythons = {"_getframe", "_exit", "_replace", "_asdict", "_make", "_initializing", "_bootstrap"}
+    pythons = {
+        "_getframe",
+        "_exit",
+        "_replace",
+        "_asdict",
+        "_make",
+        "_fields",
+        "_initializing",
+        "_bootstrap",
+    }
     found = set()
     for path in [*(SOURCE / "inside").rglob("*.py"), *(SOURCE / "api").glob("*.py")]:
         for node in ast.walk(ast.parse(path.read_text())) if path.stem != "torch_compat" else ():

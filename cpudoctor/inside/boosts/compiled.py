@@ -11,7 +11,7 @@ from .outcomes import Reason
 
 _NEW_HOOKS = Reason("a hook was added or removed after the model was compiled")
 _FAILED = Reason("torch.compile failed", "install a C++ compiler, such as g++")
-_NO_GRAPH = Reason("torch.compile found nothing to compile", "", True)
+_NO_GRAPH = Reason("torch.compile found nothing to compile", rank=0)
 
 
 class _Model:

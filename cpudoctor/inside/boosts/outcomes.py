@@ -11,8 +11,8 @@ from ..shared import shared
 class Reason(NamedTuple):
     text: str
     fix: str = ""
-    # It is worth telling only if the boost has no other reason.
-    provisional: bool = False
+    # Of a boost's reasons, `run` tells those with the highest rank: the ones that got furthest.
+    rank: int = 3
 
 
 GRADIENTS = Reason(
@@ -32,7 +32,7 @@ NO_MEMORY = Reason("there is too little free memory for a copy of the weights")
 FORKED = Reason("each forked worker would make its own copy of the weights")
 NO_GAIN = Reason("torch's own kernel was as fast on this CPU")
 WRONG = Reason("the other kernel failed or gave a different result")
-NO_TIME = Reason("the program was too short to try other kernels in 5% of its time", "", True)
+NO_TIME = Reason("the program was too short to try other kernels in 5% of its time", rank=0)
 NO_EVIDENCE = Reason("there were only zeros, NaN or infinity to check the other kernel with")
 
 

@@ -15,7 +15,7 @@ from . import outcomes as why
 from .context import Context
 from .outcomes import Declined, Reason
 
-# A challenger's time over the champion's. A tie goes to the champion.
+# A challenger's time over torch's, which wins a tie.
 _WINS, _CLEARLY_WINS, _HOPELESS = 0.93, 0.85, 3.0
 _FEWEST_PAIRS, _MOST_PAIRS = 3, 7
 # The time caps. A first run also builds its kernel, so it gets these seconds and a multiple of
@@ -30,14 +30,17 @@ class Call(NamedTuple):
     usual: Callable[[], Any]
     kernel: Callable[[str], Any]
     source: Any
+    # For a result that is an object: what a kernel gives of it, and the object from that.
+    unwrap: Callable[[Any], Any] = lambda result: result
+    wrap: Callable[[Any], Any] = lambda values: values
 
 
 class Race:
     """For calls that are much alike. Their times are compared for each value of the input."""
 
     def __init__(self, context: Context, challengers: Mapping[str, Iterable[str]]) -> None:
-        """Each challenger has the boosts that step aside if it loses. Those that cost memory
-        come last, so that they have to beat the others."""
+        """Each challenger has the boosts that step aside if it loses. Those that cost the most
+        memory come first: they promise the most, and a later one replaces them in a tie."""
         self._context, self._allowance = context, context.allowance
         self._boosts = {name: tuple(boosts) for name, boosts in challengers.items()}
         self._waiting = list(challengers)
@@ -47,7 +50,7 @@ class Race:
         self._ratios: list[float] = []
         self._latest: float | None = None
         self._usual_seconds: float | None = None
-        self._in_debt = False
+        self._in_debt = self._rehearsing = False
         self.had_errors = False
         self._lock = threading.Lock()
 
@@ -62,12 +65,14 @@ class Race:
 
     def has_won(self, name: str) -> bool:
         """Or has been well ahead twice, which is all that a short program leaves time for."""
-        return name == self._champion or (name == self._leader() and len(self._ratios) > 1)
+        ahead = name == self._leader() and len(self._ratios) > 1
+        return (name == self._champion or ahead) and not self._rehearsing
 
-    def watch(self, usual: Callable[[], Any]) -> Any:
+    def watch(self, usual: Callable[[], Any], reason: Reason = why.NO_TIME) -> Any:
         if not self._waiting:
             return usual()
-        self._context.outcomes.step_aside(self._boosts[self._waiting[0]], why.NO_TIME)
+        for name in self._waiting:
+            self._context.outcomes.step_aside(self._boosts[name], reason)
         result, self._usual_seconds = self._allowance.clock.time(None, usual)
         return result
 
@@ -84,16 +89,22 @@ class Race:
             self._lock.release()
 
     def _finish(self, call: Call) -> None:
-        for _ in range(len(self._waiting) * (2 * _MOST_PAIRS + 2)):
-            waiting = len(self._waiting)
-            if waiting:
-                self._turn(call)
-            if not self._checked and len(self._waiting) == waiting:
-                return
+        """Takes all the turns with this one call, whose results nobody gets."""
+        self._rehearsing, call = True, call._replace(wrap=lambda values: values)
+        try:
+            for _ in range(len(self._waiting) * (2 * _MOST_PAIRS + 2)):
+                waiting = len(self._waiting)
+                if waiting:
+                    self._turn(call)
+                if not self._checked and len(self._waiting) == waiting:
+                    return
+        finally:
+            self._rehearsing = False
 
     def _may_check(self) -> bool:
         seconds = self._usual_seconds
-        affordable = seconds is not None and self._allowance.covers(seconds)
+        # The other half is paid back before anything else is tried.
+        affordable = seconds is not None and self._allowance.covers(seconds / 2)
         return bool(self._waiting) and (affordable or self._allowance.at_once)
 
     def _turn(self, call: Call) -> Any:
@@ -109,7 +120,8 @@ class Race:
         if seconds is not None:
             self._pay(max(0, seconds - latest) * call.source.numel())
             ours, theirs = (seconds, latest) if trailing == challenger else (latest, seconds)
-            self._ratios.append(ours / max(theirs, 1e-18))
+            handicap = _WINS**2 if self._champion else 1
+            self._ratios.append(handicap * ours / max(theirs, 1e-18))
             self._judge(challenger)
         return result
 
@@ -119,12 +131,13 @@ class Race:
         self._usual_seconds, before = usual, allowance.spent
 
         def check() -> None:
-            if not all(accuracy.is_evidence(torch, x) for x in (call.source, expected)):
+            theirs = call.unwrap(expected)
+            if not all(accuracy.is_evidence(torch, x) for x in (call.source, theirs)):
                 self._context.outcomes.step_aside(self._boosts[challenger], why.NO_EVIDENCE)
                 return
             try:
                 result, seconds = allowance.clock.time(challenger, lambda: call.kernel(challenger))
-                right = accuracy.agree(torch, result, expected)
+                right = accuracy.agree(torch, result, theirs)
             except Exception as error:
                 self._drop(challenger, (isinstance(error, Declined) and error.reason) or why.WRONG)
                 return
@@ -173,7 +186,7 @@ class Race:
             if reason:
                 self._drop(name, reason)
             return result, None
-        return result, None if self._in_debt else seconds / call.source.numel()
+        return call.wrap(result), None if self._in_debt else seconds / call.source.numel()
 
     def _pay(self, seconds: float) -> None:
         self._allowance.spent += seconds

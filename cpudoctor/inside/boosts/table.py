@@ -1,4 +1,4 @@
-"""The boosts. Where several handle one call, the earlier one is further out."""
+"""The boosts. Where several handle one call, the earlier one is further out, or races first."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _TABLE: tuple[type[Boost], ...] = (
     Bf16,
     Compile,
     FusedOptimizer,
+    PrepackedWeights,
+    AlignedWeights,
     OnednnLinear,
     ChannelsLast,
     FoldBatchnorm,
     TiedEmbedding,
     FusedGelu,
-    AlignedWeights,
-    PrepackedWeights,
 )
 BOOSTS = {boost.name: boost for boost in _TABLE}
 

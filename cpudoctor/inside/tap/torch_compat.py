@@ -146,6 +146,7 @@ _NAMES: dict[str, Callable[[Any], Any]] = {
     # oneDNN.
     "onednn_linear": lambda torch: torch.ops.mkldnn._linear_pointwise.default,
     "onednn_convolution": lambda torch: torch.ops.mkldnn._convolution_pointwise.default,
+    "onednn_convolution_sum": lambda torch: torch.ops.mkldnn._convolution_pointwise_.binary,
     "pack_linear": lambda torch: torch.ops.mkldnn._reorder_linear_weight,
     "pack_convolution": lambda torch: torch.ops.mkldnn._reorder_convolution_weight,
     "onednn_has_bf16": lambda torch: torch.ops.mkldnn._is_mkldnn_bf16_supported,

@@ -27,7 +27,9 @@ def test_the_boosts_act_and_keep_the_results(rig):
     acted = pythons.run(
         rigs.path(f"{rig}/bin/python"), JOB, env={"PYTHONPATH": path}
     ).stdout.split()
-    expected = {"channels-last", "fold-batchnorm", "fused-gelu", "onednn-linear", "tied-embedding"}
+    expected = {"channels-last", "fold-batchnorm", "fused-gelu", "tied-embedding"}
+    # In torch 2.0, oneDNN has no linear layer without an activation.
+    assert ("onednn-linear" in acted) == (rig != "torch20")
     assert expected <= set(acted)
 
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -22,4 +23,8 @@ def boosts(torch, monkeypatch):
     for name in ("adam", "adamw", "sgd", "adagrad"):
         module = sys.modules[f"torch.optim.{name}"]
         monkeypatch.setattr(module, name, getattr(module, name))
-    return boosting.Bench()
+    threads = torch.get_num_threads()
+    # The workers' pools would spin against each other.
+    torch.set_num_threads(1 if "PYTEST_XDIST_WORKER" in os.environ else threads)
+    yield boosting.Bench()
+    torch.set_num_threads(threads)

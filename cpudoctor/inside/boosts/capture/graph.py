@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, Iterator
+from typing import Any, Callable, Dict, Iterator, NamedTuple
 
 Slots = Dict[int, Any]
 # Nodes that look at a tensor's shape at most.
@@ -27,6 +27,10 @@ class Node:
         # The slots that nothing needs afterwards.
         self.frees: tuple[int, ...] = ()
 
+    def has_only_tensors(self, count: int) -> bool:
+        """So many operands from slots, and no option."""
+        return len(self.inputs) == len(self._arguments) == count and not self._keywords
+
     def operands(self, slots: Slots) -> tuple[Any, dict[str, Any]]:
         return _fill(self._arguments, slots), self.keywords_in(slots)
 
@@ -37,11 +41,22 @@ class Node:
         return self._function(*_fill(self._arguments, slots), **self.keywords_in(slots))
 
 
+class Record(NamedTuple):
+    """The dataclass or named tuple that a module returns. Making one runs code, so it is done
+    after the graph, and only for the result that the caller gets."""
+
+    kind: int
+    fields: tuple[str, ...]
+
+
 class Graph:
     """It changes none of its inputs, so it may run beside the module, or be given up halfway."""
 
-    def __init__(self, nodes: list[Node], arguments: list[int], result: Any) -> None:
+    def __init__(
+        self, nodes: list[Node], arguments: list[int], result: Any, record: Record | None = None
+    ) -> None:
         self.nodes, self.arguments, self._result = nodes, arguments, result
+        self.record = record
         self.outputs = tuple(_slots_in(result))
         needed = set(self.outputs)
         for node in reversed(nodes):
@@ -66,6 +81,17 @@ class Graph:
         if finish:
             finish(slots)
         return _fill(self._result, slots)
+
+    def wrap(self, inputs: Slots, values: Any) -> Any:
+        """From what `run` gives to what the module returns."""
+        if self.record is None:
+            return values
+        return inputs[self.record.kind](**dict(zip(self.record.fields, values)))
+
+    def unwrap(self, result: Any) -> Any:
+        if self.record is None:
+            return result
+        return tuple(getattr(result, name, None) for name in self.record.fields)
 
 
 def _fill(value: Any, slots: Slots) -> Any:

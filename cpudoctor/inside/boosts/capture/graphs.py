@@ -15,12 +15,15 @@ _MOST_CAPTURES = 6
 # A refusal after this many reads is checked again only in one of so many calls.
 _LONG, _SELDOM = 200, 32
 HOOKED = Reason("the layers have hooks, or are compiled")
-NO_GRAPH = Reason("the layers are in train mode, or do more than call torch's operators", "", True)
+NO_GRAPH = Reason("the layers are in train mode, or do more than call torch's operators", rank=1)
 
 
 class Graphs:
-    def __init__(self, context: Context, suits: Callable[[Graph], bool]) -> None:
-        self._context, self._suits = context, suits
+    def __init__(
+        self, context: Context, suits: Callable[[Graph], bool], records: bool = False
+    ) -> None:
+        """`records` says that the caller uses a graph's `wrap`."""
+        self._context, self._suits, self._records = context, suits, records
         # A capture that failed is kept too, with its reason if it has one.
         self._captures: list[tuple[Reads, Graph | Reason | None]] = []
         self._calls = 0
@@ -62,7 +65,7 @@ class Graphs:
         outcome: Graph | Reason | None
         try:
             graph = sandbox.capture()
-            outcome = graph if self._suits(graph) else None
+            outcome = graph if (self._records or not graph.record) and self._suits(graph) else None
         except Exception as error:
             outcome = HOOKED if isinstance(error, Hooked) else NO_GRAPH
         sandbox.close()

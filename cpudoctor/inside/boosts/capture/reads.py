@@ -68,7 +68,7 @@ class Reads:
             return weakref.ref(value), value.__code__, id(value.__defaults__)
         if kind in (tuple, list) and self.is_constant(value):
             return kind, kind(value)
-        if kind in (ModuleType, BuiltinFunctionType, type) or value is ABSENT:
+        if kind in (ModuleType, BuiltinFunctionType) or issubclass(kind, type) or value is ABSENT:
             return (value,)
         return kind
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import dis
 import functools
 import math
@@ -19,7 +20,7 @@ from typing import Any
 
 from ...tap.torch_compat import private
 from . import reads
-from .graph import Graph
+from .graph import Graph, Record
 from .operators import by_keyword, operator_name
 from .reads import ABSENT, ARGUMENTS, KEYWORDS, MODULE, Getter, Reads
 from .values import Number, Opaque, Recorder, Refused, Tensor, own, refuse, stand_in
@@ -48,6 +49,7 @@ class Sandbox:
         # By id: the slot and the stand-in of each module and tensor, so that `is` stays true.
         self._objects: dict[int, tuple[int, Any]] = {}
         self._lists: list[tuple[list[Any], list[Any]]] = []
+        self._records: list[tuple[int, int]] = []
 
     def capture(self) -> Graph:
         """Raises any exception at all if the call is not a graph."""
@@ -62,7 +64,13 @@ class Sandbox:
         if any(copy != original for copy, original in self._lists):
             raise Refused
         tensors = [own(value, "slot") for value in given if type(value) is Tensor]
-        return Graph(self._recorder.nodes, tensors, self._recorder.slots_for(result))
+        record = None
+        if self._records:
+            # Its constructor may do anything, so it has to be the only one and the last step.
+            if self._records != [(id(result), len(self._recorder.nodes))]:
+                raise Refused
+            record, result = own(result, "record"), own(result, "values")
+        return Graph(self._recorder.nodes, tensors, self._recorder.slots_for(result), record)
 
     def close(self) -> None:
         """The sandbox is in a cycle with its stand-ins, and must not keep tensors alive."""
@@ -138,11 +146,21 @@ class Sandbox:
             return stand_in(_Function, call=functools.partial(self._run, value.__func__, this))
         elif kind in (FunctionType, BuiltinFunctionType):
             return stand_in(_Function, call=self._function(value))
-        elif _is_record(kind):
-            self._objects[id(value)] = (slot, stand_in(_Record, box=self, slot=slot))
+        elif issubclass(kind, type) and _fields(value):
+            return stand_in(_Function, call=functools.partial(self._make, slot, _fields(value)))
+        elif _is_plain_object(kind):
+            self._objects[id(value)] = (slot, stand_in(_Object, box=self, slot=slot))
         else:
             return stand_in(_TensorClass if value is torch.Tensor else Opaque)
         return self._objects[id(value)][1]
+
+    def _make(self, slot: int, fields: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        given = {**dict(zip(fields, arguments)), **keywords}
+        if len(given) != len(arguments) + len(keywords):
+            raise Refused
+        made = stand_in(Opaque, record=Record(slot, tuple(given)), values=tuple(given.values()))
+        self._records.append((id(made), len(self._recorder.nodes)))
+        return made
 
     def _function(self, function: Any) -> Any:
         name, record = operator_name(self._torch, function), self._recorder.operator
@@ -173,7 +191,14 @@ class Sandbox:
         return copy(*arguments, **keywords)
 
 
-def _is_record(kind: Any) -> bool:
+def _fields(kind: Any) -> tuple[str, ...]:
+    """Of a dataclass or a named tuple."""
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind) if field.init)
+    return getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
+
+
+def _is_plain_object(kind: Any) -> bool:
     """Such as a dataclass of settings, whose attributes are read without running any code."""
     stock = kind is SimpleNamespace or kind.__getattribute__ is object.__getattribute__
     return stock and not hasattr(kind, "__getattr__")
@@ -225,7 +250,7 @@ class _Namespace(Opaque):
         return refuse() if value is ABSENT else value
 
 
-class _Record(Opaque):
+class _Object(Opaque):
     # For the stand-in that super() gives: the class after which the search begins.
     above: type | None = None
 
@@ -233,7 +258,7 @@ class _Record(Opaque):
         return own(self, "box").attribute(own(self, "slot"), name, own(self, "above"))
 
 
-class _Module(_Record):
+class _Module(_Object):
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return own(self, "box").call(own(self, "slot"), arguments, keywords)
 

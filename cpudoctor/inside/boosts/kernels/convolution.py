@@ -35,6 +35,8 @@ class Convolution(NamedTuple):
     dilation: Any
     groups: int
     norm: Norm | None = None
+    # With a norm: a channels-last tensor to add the result to, in place.
+    total: Any = None
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -47,6 +49,13 @@ class Convolution(NamedTuple):
         (batch, _, height, width), (_, inputs, rows, columns) = self.source.shape, self.weight.shape
         weights = inputs * rows * columns * self.stride[0] * self.stride[1]
         return float(weights / (batch * height * width))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the result."""
+        sides = zip(self.source.shape[2:], self.weight.shape[2:], *self.settings[:3])
+        sizes = ((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, pad, step, gap in sides)
+        return (len(self.source), len(self.weight), *sizes)
 
     def folded(self) -> tuple[Any, Any]:
         """The weight and the bias."""
@@ -78,6 +87,18 @@ class Convolution(NamedTuple):
 
     def run_onednn(self, torch: Any, weight: Any, bias: Any) -> Any:
         source = self.source.contiguous(memory_format=torch.channels_last)
+        if self.total is not None:
+            options = dict.fromkeys(("alpha", "unary_attr", "unary_algorithm"))
+            options.update(zip(("padding", "stride", "dilation", "groups"), self.settings))
+            return private.onednn_convolution_sum(
+                X=source,
+                other=self.total,
+                W=weight,
+                B=bias,
+                binary_attr="add",
+                unary_scalars=[],
+                **options,
+            )
         return private.onednn_convolution(source, weight, bias, *self.settings, "none", [], "")
 
 

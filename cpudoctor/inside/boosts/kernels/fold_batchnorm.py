@@ -1,4 +1,4 @@
-"""Runs a batch norm inside the convolution before it, with the live weights of both."""
+"""Runs a batch norm inside the convolution before it, and a residual sum after that too."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter
 
 from ..base import Boost
 from ..capture.graph import Graph, Node
+from .image_pass import Fusion, Fusions
 from .images import ImageNetworks
 
 
@@ -16,19 +17,28 @@ class FoldBatchnorm(Boost):
         "for each pair, in eval mode: "
         "conv, bn = torch.nn.utils.fuse_conv_bn_eval(conv, bn), torch.nn.Identity()"
     )
+    needs = ("onednn_convolution_sum",)
     sites = (ImageNetworks,)
 
-    def pairs(self, graph: Graph) -> dict[int, Node]:
-        """The batch norm for the slot of each convolution whose values nothing else reads."""
+    def fusions(self, graph: Graph) -> Fusions:
         computed = {node.result for node in graph.nodes}
-        convolutions = {node.result for node in graph.nodes if node.name == "conv2d"}
-        readers = Counter(graph.outputs)
-        readers.update(slot for node in graph.nodes if node.reads_values for slot in node.inputs)
-        return {
-            node.inputs[0]: node
-            for node in graph.nodes
-            if node.name == "batch_norm"
-            and node.inputs[0] in convolutions
-            and readers[node.inputs[0]] == 1
-            and computed.isdisjoint(node.inputs[1:])
-        }
+        nodes = [node for node in graph.nodes if node.reads_values]
+        readers = Counter([*graph.outputs, *(slot for node in nodes for slot in node.inputs)])
+        found: Fusions = {}
+        for convolution, norm, after in zip(nodes, nodes[1:], [*nodes[2:], None]):
+            if (convolution.name, norm.name) != ("conv2d", "batch_norm"):
+                continue
+            # Nothing else may see the convolution's own values.
+            alone = norm.inputs[0] == convolution.result and readers[convolution.result] == 1
+            if alone and computed.isdisjoint(norm.inputs[1:]):
+                found[convolution.result] = Fusion(norm, *_residual(norm, after))
+        return found
+
+
+def _residual(norm: Node, after: Node | None) -> tuple[Node | None, int | None]:
+    """A sum right after the norm that uses both its operands up, and its other operand."""
+    if after is None or after.name != "add" or not after.has_only_tensors(2):
+        return None, None
+    others = set(after.inputs) - {norm.result}
+    used_up = set(after.inputs) <= {*after.frees, after.result}
+    return (after, others.pop()) if used_up and len(others) == 1 else (None, None)

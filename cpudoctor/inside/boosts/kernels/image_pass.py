@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Callable
+from typing import Any, Callable, Dict, NamedTuple
 
 from .. import accuracy
 from ..capture.graph import Graph, Node, Slots
@@ -21,22 +21,31 @@ from .convolution import Convolution, as_convolution, as_norm
 Packed = Callable[[int, Convolution], Any]
 
 
+class Fusion(NamedTuple):
+    """What may run inside a convolution: a batch norm, then a sum with the tensor in a slot."""
+
+    norm: Node
+    sum: Node | None
+    addend: int | None
+
+
+# By the slot of the convolution.
+Fusions = Dict[int, Fusion]
+
+
 class ImagePass:
-    def __init__(self, context: Context, norms: dict[int, Node], packed: Packed | None) -> None:
-        self._context, self._torch, self._norms, self._packed = (
+    def __init__(self, context: Context, fusions: Fusions, packed: Packed | None) -> None:
+        self._context, self._torch, self._fusions, self._packed = (
             context,
             context.torch,
-            norms,
+            fusions,
             packed,
         )
         # The slots whose tensors plain torch would have made with the usual strides.
         self._ours: set[int] = set()
-        self._folded: set[int] = set()
-        self.has_packed = False
-
-    @property
-    def has_folded(self) -> bool:
-        return bool(self._folded)
+        # The nodes whose work a convolution has done, and the slot that has their result.
+        self._done: dict[Node, int] = {}
+        self.has_folded = self.has_packed = False
 
     def run(self, graph: Graph, slots: Slots) -> Any:
         result = graph.run(slots, self._step, functools.partial(self._restore, graph.outputs))
@@ -53,12 +62,15 @@ class ImagePass:
             if result is not None:
                 self._ours.add(node.result)
                 return result
-        elif node.name == "batch_norm" and node.inputs[0] in self._folded:
+        elif node in self._done:
             self._ours.add(node.result)
-            return slots[node.inputs[0]]
+            return slots[self._done[node]]
         elif node.name in IGNORE_LAYOUT and self._may_keep_layout(node, slots):
             if node.result not in node.inputs:
                 self._ours.add(node.result)
+            # Nothing else can see an image of ours, and this one is not needed again.
+            if node.name == "relu" and node.inputs[0] in node.frees:
+                return slots[node.inputs[0]].relu_()
             return node.evaluate(slots)
         self._restore(node.inputs, slots)
         return node.evaluate(slots)
@@ -83,17 +95,31 @@ class ImagePass:
         call = as_convolution(self._context, *node.operands(slots))
         if call is None or not self._is_image(node.inputs[0], slots):
             return None
-        pair = self._norms.get(node.result)
-        norm = as_norm(self._context, pair.keywords_in(slots), len(call.weight)) if pair else None
-        result = self._packed(node.result, call._replace(norm=norm)) if self._packed else None
+        fusion, fused = self._fusions.get(node.result), call
+        if fusion:
+            norm = as_norm(self._context, fusion.norm.keywords_in(slots), len(call.weight))
+            total = self._total(fusion.addend, call, slots) if norm else None
+            fused = call._replace(norm=norm, total=total)
+        result = self._packed(node.result, fused) if self._packed else None
         self.has_packed = self.has_packed or result is not None
         if result is None:
             # Scaling the weight at every call pays only where it is smaller than the result.
-            norm = norm if call.weights_an_output <= 1 else None
-            result = call._replace(norm=norm).run(self._torch)
-        if norm:
-            self._folded.add(node.result)
+            fused = fused if call.weights_an_output <= 1 else call
+            result = fused.run(self._torch)
+        if fusion and fused.norm:
+            self._done[fusion.norm], self.has_folded = node.result, True
+            if fusion.sum and fused.total is not None:
+                self._done[fusion.sum] = fusion.norm.result
         return result
+
+    def _total(self, slot: int | None, call: Convolution, slots: Slots) -> Any:
+        """The tensor in the slot, if the convolution can add its result to it."""
+        total = slots[slot] if slot in self._ours else None
+        if total is None or total is call.source or total.shape != call.shape:
+            return None
+        layout = self._torch.channels_last
+        fits = self._context.is_plain(total) and total.is_contiguous(memory_format=layout)
+        return total if fits else None
 
     def _restore(self, wanted: tuple[int, ...], slots: Slots) -> None:
         """In the slot, so that all views of the tensor from now on share its memory."""

@@ -11,10 +11,10 @@ from ..base import FROZEN, Handler, Site
 from ..capture.graph import Graph, Slots
 from ..capture.graphs import Graphs
 from ..context import Context, has_usual_strides
-from ..outcomes import Reason
+from ..outcomes import NO_TIME, Reason
 from ..race import Call, Race
 from .convolution import Convolution
-from .image_pass import ImagePass
+from .image_pass import Fusions, ImagePass
 
 _SMALLEST_INPUT = 1 << 14
 _LIVE, _PACKED = "live weights", "packed weights"
@@ -31,18 +31,20 @@ class _Network:
 
     def __init__(self, context: Context, boosts: list[Any]) -> None:
         self.boosts, self.names = boosts, [boost.name for boost in boosts]
-        self.folder = next((boost for boost in boosts if hasattr(boost, "pairs")), None)
+        self.folder = next((boost for boost in boosts if hasattr(boost, "fusions")), None)
         self.packer: Any = next((boost for boost in boosts if boost.kind == FROZEN), None)
         # With fewer operators, the changes of layout at both ends cost more than is gained.
-        self.graphs = Graphs(context, lambda g: g.count("conv2d") > 0 and g.count() >= 3)
+        self.graphs = Graphs(
+            context, lambda g: g.count("conv2d") > 0 and g.count() >= 3, records=True
+        )
         # For each rough size of input and count of threads: a race, and the graph that is in it.
         self.races: dict[Any, Race] = {}
         self.raced: dict[Any, Graph] = {}
-        self.norms: dict[Graph, Any] = {}
+        self.fusions: dict[Graph, Fusions] = {}
 
 
 class ImageNetworks(Site):
-    """Its boosts may have `pairs(graph)` to fold batch norms, or `convolve(call, keep)`."""
+    """Its boosts may have `fusions(graph)` to fold batch norms, or `convolve(call, keep)`."""
 
     needs = ("onednn_convolution",)
 
@@ -97,13 +99,15 @@ class ImageNetworks(Site):
             network.races[key] = race
         usual = functools.partial(self._alone, plain)
         if race.is_idle:
-            return race.watch(usual)
+            return race.watch(usual, NO_TIME._replace(rank=2))
         kernel = functools.partial(self._run, network, race, graph, slots)
-        return race.run(Call(usual, kernel, source))
+        return race.run(
+            Call(usual, kernel, source, graph.unwrap, functools.partial(graph.wrap, slots))
+        )
 
     def _race(self, network: _Network) -> Race:
         live = [name for name in network.names if not network.packer or name != network.packer.name]
-        challengers = {_LIVE: live, _PACKED: network.names * bool(network.packer)}
+        challengers = {_PACKED: network.names * bool(network.packer), _LIVE: live}
         return Race(self._context, {name: boosts for name, boosts in challengers.items() if boosts})
 
     def _alone(self, plain: Callable[[], Any]) -> Any:
@@ -115,8 +119,8 @@ class ImageNetworks(Site):
 
     def _run(self, network: _Network, race: Race, graph: Graph, slots: Slots, name: str) -> Any:
         store = self._context.store
-        if graph not in network.norms:
-            network.norms[graph] = network.folder.pairs(graph) if network.folder else {}
+        if graph not in network.fusions:
+            network.fusions[graph] = network.folder.fusions(graph) if network.folder else {}
 
         def packed(slot: int, call: Convolution) -> Any:
             if type(call.weight) is not self._torch.nn.Parameter:
@@ -127,7 +131,7 @@ class ImageNetworks(Site):
             keep = functools.partial(store.copy, network, (graph, slot), (race, name), sources)
             return network.packer.convolve(call, keep)
 
-        run = ImagePass(self._context, network.norms[graph], packed if name == _PACKED else None)
+        run = ImagePass(self._context, network.fusions[graph], packed if name == _PACKED else None)
         result = run.run(graph, slots)
         if race.has_won(name):
             idle = [network.folder] * (not run.has_folded) + [network.packer] * (not run.has_packed)

@@ -189,7 +189,7 @@ def test_threads_make_the_first_calls_together(boosts):
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
         assert_alike(results, [plain(x).detach()] * 48)
-    assert {"onednn-linear", "channels-last"} <= boosts.acted
+    assert {"prepacked-weights", "channels-last"} <= boosts.acted
 
 
 @pytest.mark.parametrize("kind", KINDS)

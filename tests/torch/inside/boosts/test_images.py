@@ -1,5 +1,6 @@
 """Whatever a network does with its images, it cannot tell their layout, nor that layers are folded."""
 
+import dataclasses
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,6 +95,15 @@ def aliases(m, x):
     return y, y.view(2, -1)
 
 
+@dataclasses.dataclass
+class Output:
+    image: torch.Tensor
+    made = ()
+
+    def __post_init__(self):
+        self.made.append(id(self))
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -167,6 +177,20 @@ def test_the_same_values_in_the_same_layout(boosts, name, learnt):
     plain.body = boosted.body = BODIES[name]
     agree(plain, boosted, x)
     assert boosts.acted == BOTH
+
+
+def test_a_dataclass_of_results_is_made_once_for_each_call(boosts, monkeypatch):
+    monkeypatch.setattr(Output, "made", [])
+    boosts.allowance.at_once = False
+    boosts.clock.elapsed += 100
+    plain, boosted = pair(network(lambda m, x: Output(usual(m, x))))
+    x = torch.randn(2, 3, 64, 64)
+    with torch.no_grad():
+        results = [boosted(x) for _ in range(9)]
+        assert list(map(id, results)) == Output.made
+        assert_alike([result.image for result in results], [plain(x).image] * 9)
+    # The whole network ran as one graph: its stem had no race of its own.
+    assert boosts.acted == BOTH and boosts.clock.timed.count("live weights") == 6
 
 
 def test_results_that_share_memory_still_do():

@@ -40,7 +40,8 @@ def race(boosts):
         ({"a": 9e-4}, ["a"]),
         ({"a": 9.7e-4}, []),
         ({"a": 7e-4, "b": 5e-4}, ["b"]),
-        ({"a": 7e-4, "b": 6.9e-4}, ["a"]),
+        ({"a": 7e-4, "b": 7.2e-4}, ["b"]),
+        ({"a": 7e-4, "b": 8e-4}, ["a"]),
         ({"a": 2e-3, "b": 5e-4}, ["b"]),
     ],
 )
@@ -116,10 +117,9 @@ def test_start_up_pays_for_races_once_the_program_has_had_a_result(boosts):
     with torch.no_grad():
         for _ in range(3):
             nn.Sequential(model).forward(x)
-        assert set(boosts.clock.timed) == {None}
-        for _ in range(6):
-            model(x)
-    assert "channels-last" in boosts.acted
+        assert not boosts.allowance.covers(0.1)
+        model(x)
+    assert boosts.allowance.covers(0.4) and not boosts.allowance.covers(0.6)
 
 
 def test_the_comparison_is_against_the_largest_value():

@@ -86,15 +86,21 @@ def test_no_copy_without_the_promise_even_if_an_old_plan_names_the_boost(boosts)
 
 
 @pytest.mark.parametrize(
-    ("aligned", "prepacked", "kept"), [(1, 1, 0), (5e-4, 5e-4, 0), (2e-4, 1, 2), (2e-4, 1e-4, 2)]
+    ("aligned", "prepacked", "winner"),
+    [
+        (1, 1, "onednn-linear"),
+        (4.9e-4, 4.8e-4, "onednn-linear"),
+        (2e-4, 1, "aligned-weights"),
+        (2e-4, 1e-4, "prepacked-weights"),
+    ],
 )
-def test_only_a_copy_that_gains_is_kept(boosts, aligned, prepacked, kept):
+def test_only_a_copy_that_gains_is_kept(boosts, aligned, prepacked, winner):
     """The kernel without a copy takes 5e-4."""
     boosts.clock.seconds.update({"aligned-weights": aligned, "prepacked-weights": prepacked})
     plain, boosted = pair(layers(2), frozen_weights=True)
     agree(plain, boosted, torch.randn(4, 512))
-    assert boosts.store.made >= 2 and boosts.store.size == kept * MIB
-    assert ("aligned-weights" in boosts.acted) == bool(kept)
+    assert boosts.store.made >= 2 and boosts.store.size == (winner != "onednn-linear") * 2 * MIB
+    assert boosts.acted == {winner}
 
 
 @pytest.mark.parametrize(("free", "made"), [(0, False), (259, False), (265, True)])
