@@ -24,12 +24,13 @@ lint: $(READY)
 	$(BIN)/tox -e lint,types
 
 bench: $(READY)
-	$(BIN)/python -m pip install --quiet transformers
+	$(BIN)/python -m pip install --quiet transformers sentence-transformers
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/profiler.py
 	$(BIN)/python benchmarks/speedups.py
+	$(BIN)/python benchmarks/first_calls.py
 	$(BIN)/python benchmarks/sharing.py
 
 docs: $(READY)

@@ -1,8 +1,6 @@
-"""Four ordinary scripts under each launcher. Usage: speedups.py [ROUNDS [FOLDER_OF_PLANS]]
+"""Four ordinary scripts under each launcher."""
 
-A plan that the folder lacks is tuned first, with the default budget.
-"""
-
+import argparse
 import json
 import math
 import statistics
@@ -21,8 +19,13 @@ import cpudoctor
 from cpudoctor.core.machine.host import Host
 from cpudoctor.core.plan.allocator import find_libraries
 
-ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
-PLANS = Path(sys.argv[2] if sys.argv[2:] else tempfile.mkdtemp())
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--plans", help="a folder of tuned plans; a missing one is tuned first")
+parser.add_argument("--earlier", metavar="CHECKOUT", help="also run --boost from this checkout")
+parser.add_argument("--skip", action="append", default=[], metavar="LAUNCHER")
+OPTIONS = parser.parse_args()
+PLANS = Path(OPTIONS.plans or tempfile.mkdtemp())
 PYTHON, CORES = sys.executable, str(cpudoctor.physical_cores())
 RECIPE = {
     "OMP_NUM_THREADS": CORES,
@@ -37,6 +40,7 @@ del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")"""
 TCMALLOC = find_libraries(Host(), "x86_64").get("tcmalloc") or sys.exit("tcmalloc is missing")
 EXPERT, BOOST, TUNED = "tcmalloc and fused=True", "run --boost", "the tuned plan"
+EARLIER = "the earlier --boost"
 
 
 def tuned_plan(workload: str) -> str:
@@ -49,20 +53,27 @@ def tuned_plan(workload: str) -> str:
 
 def launchers(workload: str) -> dict[str, tuple[list[str], dict[str, str]]]:
     script = jobs.script(workload)
-    return {
+    every = {
         "stock": ([PYTHON, *script], {}),
         "the static recipe": ([PYTHON, "-c", ONE_INTEROP_THREAD, *script], RECIPE),
         "xeon.run_cpu": ([PYTHON, "-m", "torch.backends.xeon.run_cpu", *script], {}),
         EXPERT: ([PYTHON, *script, "--fused"], {"LD_PRELOAD": TCMALLOC}),
         "run": ([DOCTOR, "run", "--", PYTHON, *script], {}),
         BOOST: ([DOCTOR, "run", "--boost", "--", PYTHON, *script], {}),
-        TUNED: ([DOCTOR, "run", "--plan", tuned_plan(workload), "--", PYTHON, *script], {}),
     }
+    if TUNED not in OPTIONS.skip:
+        every[TUNED] = ([DOCTOR, "run", "--plan", tuned_plan(workload), "--", PYTHON, *script], {})
+    if OPTIONS.earlier:
+        every[EARLIER] = (every[BOOST][0], {"PYTHONPATH": OPTIONS.earlier})
+    return {name: how for name, how in every.items() if name not in OPTIONS.skip}
 
 
 def trial(workload: str, name: str, command: list[str], env: dict[str, str]) -> dict:
     result = jobs.finish(jobs.start(command, env))
-    print(json.dumps([workload, name, result["step"], result["gigabytes"]]), file=sys.stderr)
+    print(
+        json.dumps([workload, name, result["first"], result["step"], result["gigabytes"]]),
+        file=sys.stderr,
+    )
     return result
 
 
@@ -85,7 +96,7 @@ def error(runs: dict[str, list[dict]]) -> float:
 results = {
     workload: interleave(
         {name: partial(trial, workload, name, *how) for name, how in launchers(workload).items()},
-        ROUNDS,
+        OPTIONS.rounds,
         warm_up=0,
     )
     for workload in WORKLOADS
@@ -96,10 +107,25 @@ rows = [
 ]
 steps = (statistics.median(run["step"] for run in results[w]["stock"]) for w in WORKLOADS)
 rows.insert(0, ("stock, a step", *(f"{step * 1000:.0f} ms" for step in steps), ""))
-for name, against in ((BOOST, EXPERT), (TUNED, BOOST)):
+for name, against in ((BOOST, EXPERT), (BOOST, EARLIER), (TUNED, BOOST)):
+    if name not in names or against not in names:
+        continue
     each = (interval(speeds(workload, name, against)) for workload in WORKLOADS)
     rows.append((f"{name} against {against}", *each, overall(name, against)))
 print(tabulate(rows, ("speed", *WORKLOADS, "geometric mean"), "github"), end="\n\n")
+firsts = [
+    (
+        name,
+        *(
+            interval(
+                ratios(*([run["first"] for run in results[w][key]] for key in (name, "stock")))
+            )
+            for w in WORKLOADS
+        ),
+    )
+    for name in names[1:]
+]
+print(tabulate(firsts, ("first call's time against stock", *WORKLOADS), "github"), end="\n\n")
 peaks = [
     (name, *(max(run["gigabytes"] for run in results[w][name]) for w in WORKLOADS))
     for name in names

@@ -32,3 +32,15 @@ def test_importing_stays_light(module, heavy):
         [sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"]
     )
     assert not heavy & set(loaded.decode().split())
+
+
+def test_all_that_runs_inside_loads_on_python_3_8():
+    files = [
+        path
+        for path in (rigs.REPO / "cpudoctor/inside").rglob("*.py")
+        if "site" not in path.parts[-2:]
+    ]
+    names = [".".join(path.relative_to(rigs.REPO).with_suffix("").parts) for path in files]
+    code = "import sys; print(len([__import__(name) for name in sys.argv[1:]]))"
+    command = [rigs.path("python38/bin/python"), "-c", code, *names]
+    assert int(subprocess.check_output(command, cwd=rigs.REPO)) > 50

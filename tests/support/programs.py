@@ -154,7 +154,8 @@ class Program:
 
     def _train(self, x):
         try:
-            result = self.model.train()(x)[0]
+            # Without the input's gradient, torch's own backward pass can crash on these programs.
+            result = self.model.train()(x.detach().requires_grad_().clone())[0]
         finally:
             self.model.eval()
         weights = list(self.model.parameters())

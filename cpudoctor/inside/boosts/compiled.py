@@ -26,6 +26,7 @@ class Compile(Boost):
     effect = "the model was compiled"
     by_hand = "model = torch.compile(model)"
     needs_tuning = True
+    needs = ("backward_pass",)
 
     def model(self, module: Any) -> Handler | None:
         if private.is_compiled(module) or next(module.parameters(), None) is None:
@@ -35,6 +36,9 @@ class Compile(Boost):
     def _call(
         self, state: _Model, plain: Callable[[], Any], model: Any, arguments: Any, keywords: Any
     ) -> Any:
+        # A checkpointed layer that runs again must save the same tensors as the first time.
+        if private.backward_pass() >= 0:
+            return plain()
         outcomes, hooks = self._context.outcomes, _hooks(model)
         if state.compiled is None and not state.has_failed:
             state.compiled, state.hooks = self._compile(), hooks

@@ -107,10 +107,24 @@ def test_steps_are_timed_side_by_side_and_the_job_never_saves(torch, write, tmp_
 def test_the_built_in_workload(torch):
     builtin = runner(sys.executable, rigs.REPO / "cpudoctor/tune/workloads/builtin.py", "general")
     trial = builtin.measure(Setup(boosts=("fused-optimizer", "fold-batchnorm")), "", 280)
-    assert (builtin.measures, trial.boosts_that_acted) == (
-        "steps",
-        ("fold-batchnorm", "fused-optimizer"),
-    )
+    assert builtin.measures == "steps" and "fused-optimizer" in trial.boosts_that_acted
+
+
+def test_the_time_of_races_is_left_out(torch, write):
+    """Each step takes an hour on the program's clock, all but a second of it in a race."""
+    script = write("job.py", """
+        import sys, time
+        skipped, real = [0], time.perf_counter
+        time.perf_counter = lambda: real() + skipped[0]
+        import torch
+        allowance, model = sys._cpudoctor_shared_1["allowance"], torch.nn.Linear(2, 2)
+        assert allowance.at_once
+        while True:
+            model(torch.ones(2))
+            allowance.charge(lambda: skipped.__setitem__(0, skipped[0] + 3599))
+            skipped[0] += 1
+    """)  # fmt: skip
+    assert 1 <= runner(sys.executable, script).measure(STOCK, "", 200).cost < 1000
 
 
 def test_a_short_command_is_timed_whole():

@@ -226,13 +226,13 @@ def test_findings_are_ranked_and_a_sound_program_gets_none():
     assert advise(with_times(results, {"addmm": 0.008})) == []
     slow = with_times(results, {"addmm": 0.05, "clone": 0.02}, usage=[[150_000, 0.01, 0.1]])
     ranked = advise(slow)
-    assert [a.finding.id for a in ranked] == [
+    assert [a.id for a in ranked] == [
         "profile.thin-matmul",
         "profile.layout-conversions",
         "profile.allocator-churn",
     ]
-    assert [round(a.seconds, 4) for a in ranked] == [0.0216, 0.01, 0.0035]
-    assert Counter(a.finding.status for a in ranked) == {"warn": 3}
+    assert [round(a.saves_seconds, 4) for a in ranked] == [0.0216, 0.01, 0.0035]
+    assert Counter(a.status for a in ranked) == {"warn": 3}
 
 
 def test_waiting_for_data_is_a_row_and_its_operators_are_not_the_models():

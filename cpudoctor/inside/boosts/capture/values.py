@@ -56,12 +56,13 @@ class Recorder:
     def operator(self, name: str, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         """`name` ends in an underscore if the operator works in place."""
         in_place, name = name.endswith("_") or keywords.get("inplace"), name.rstrip("_")
-        # max_pool2d hands its arguments on without naming them.
         if name in DROPOUTS and keywords.get("training", True) is False:
             return arguments[0]
+        # max_pool2d hands its arguments on without naming them.
         if name in DROPOUTS or (name.endswith("max_pool2d") and any(arguments[6:])):
             raise Refused
-        if any(keywords.get(key) not in (None, False) for key in REFUSED_OPTIONS):
+        options = map(keywords.get, REFUSED_OPTIONS)
+        if any(option is not None and option is not False for option in options):
             raise Refused
         if name != "cat" and name != "concat" and Tensor not in map(type, arguments[:2]):
             raise Refused

@@ -37,9 +37,9 @@ class _Network:
         self.graphs = Graphs(
             context, lambda g: g.count("conv2d") > 0 and g.count() >= 3, records=True
         )
-        # For each rough size of input and count of threads: a race, and the graph that is in it.
+        # For each rough size of input and count of threads: the latest race, and each graph's.
         self.races: dict[Any, Race] = {}
-        self.raced: dict[Any, Graph] = {}
+        self.raced: dict[tuple[Any, Graph], Race] = {}
         self.fusions: dict[Graph, Fusions] = {}
 
 
@@ -91,12 +91,7 @@ class ImageNetworks(Site):
         graph, slots = network.graphs.bind(module, arguments, keywords, network.names)
         if graph is None:
             return plain()
-        if network.raced.setdefault(key, graph) is not graph:
-            # The network has changed, so its result has to be checked again.
-            for name in (_LIVE, _PACKED):
-                context.store.release((race, name))
-            race, network.raced[key] = self._race(network), graph
-            network.races[key] = race
+        race = self._race_for(network, key, graph)
         usual = functools.partial(self._alone, plain)
         if race.is_idle:
             return race.watch(usual, NO_TIME._replace(rank=2))
@@ -104,6 +99,17 @@ class ImageNetworks(Site):
         return race.run(
             Call(usual, kernel, source, graph.unwrap, functools.partial(graph.wrap, slots))
         )
+
+    def _race_for(self, network: _Network, key: Any, graph: Graph) -> Race:
+        """Each graph has its result checked. The first takes over the first call's time."""
+        latest = network.races[key]
+        if (key, graph) not in network.raced:
+            taken = latest in network.raced.values()
+            network.raced[key, graph] = self._race(network) if taken else latest
+        race = network.races[key] = network.raced[key, graph]
+        if race is not latest:
+            self._context.store.release((latest, _PACKED))
+        return race
 
     def _race(self, network: _Network) -> Race:
         live = [name for name in network.names if not network.packer or name != network.packer.name]

@@ -11,6 +11,15 @@ from cpudoctor.inside.boosts.table import BOOSTS
 
 pytestmark = pytest.mark.usefixtures("torch")
 SUPPORT = {"PYTHONPATH": str(rigs.REPO / "tests" / "support")}
+# A start-up file that takes a private name away while torch loads.
+WITHOUT = """
+import sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "torch.optim":
+            delattr(sys.modules["torch"]._C, "{}")
+sys.meta_path.insert(0, Finder())
+"""
 JOB = """
 import json, torch, models
 torch.manual_seed(0)
@@ -40,18 +49,7 @@ def test_run_names_the_boosts_that_acted_and_why_others_did_not(doctor, write):
 
 
 def test_run_says_which_boost_a_missing_private_name_switches_off(doctor, write):
-    """A start-up file of the user's takes the name away as torch loads."""
-    write(
-        "site/sitecustomize.py",
-        """
-        import sys
-        class Finder:
-            def find_spec(self, name, *_):
-                if name == "torch.optim":
-                    del sys.modules["torch"]._C._will_engine_execute_node
-        sys.meta_path.insert(0, Finder())
-        """,
-    )
+    write("site/sitecustomize.py", WITHOUT.format("_will_engine_execute_node"))
     env = {"PYTHONPATH": f"site:{SUPPORT['PYTHONPATH']}"}
     result = doctor("run", "--boost", "--", sys.executable, write("job.py", JOB), env=env)
     assert result.status == 0 and "fused-optimizer: " in result.err
@@ -104,3 +102,11 @@ print(models.Activation()(torch.ones(3, requires_grad=True)).grad_fn.name(), "cp
 """
     assert pythons.run(python, code, env=SUPPORT).stdout == "GeluBackward0 False\n"
     assert "fused_gelu" not in cli("emit-hook").out
+
+
+def test_profile_names_what_torch_lacks(doctor, write):
+    write("site/sitecustomize.py", WITHOUT.format("_push_on_torch_dispatch_stack"))
+    result = doctor(
+        "profile", "--", sys.executable, "-c", "import torch", env={"PYTHONPATH": "site"}
+    )
+    assert result.refused("the profiler is off", 1) and "_push_on_torch" in result.err

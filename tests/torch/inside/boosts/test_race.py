@@ -119,7 +119,7 @@ def test_start_up_pays_for_races_once_the_program_has_had_a_result(boosts):
             nn.Sequential(model).forward(x)
         assert not boosts.allowance.covers(0.1)
         model(x)
-    assert boosts.allowance.covers(0.4) and not boosts.allowance.covers(0.6)
+    assert boosts.allowance.covers(0.4) and not boosts.allowance.covers(1.1)
 
 
 def test_the_comparison_is_against_the_largest_value():

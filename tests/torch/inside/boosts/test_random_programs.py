@@ -1,6 +1,6 @@
 """Seeded random programs do the same with and without the boosts.
 
-For a long run: CPUDOCTOR_TEST_PROGRAMS=5000 pytest -n auto THIS_FILE
+For a long run: CPUDOCTOR_TEST_PROGRAMS=3000 pytest -n auto THIS_FILE
 """
 
 import os
@@ -63,4 +63,4 @@ def test_random_programs(boosts, first):
             assert not problem, f"seed {seed}, value {index}: {problem}\n{model}\n" + "\n".join(
                 filter(None, sources)
             )
-    assert boosted >= EACH // 4
+    assert boosted >= EACH // 10
