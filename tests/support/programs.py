@@ -155,10 +155,10 @@ class Program:
     def _train(self, x):
         try:
             # Without the input's gradient, torch's own backward pass can crash on these programs.
-            result = self.model.train()(x.detach().requires_grad_().clone())[0]
+            result = self.model.train()((x := x.detach().requires_grad_()).clone())[0]
         finally:
             self.model.eval()
-        weights = list(self.model.parameters())
+        weights = [x, *self.model.parameters()]
         found = torch.autograd.grad(result.square().mean(), weights, allow_unused=True)
         return [result, torch.cat([g.flatten() for g in found if g is not None])]
 

@@ -52,7 +52,9 @@ class Race:
         self._usual_seconds: float | None = None
         self._in_debt = self._rehearsing = False
         self.had_errors = False
+        # Only the thread with the lock changes the race. Any thread may note a failure here.
         self._lock = threading.Lock()
+        self._failed: dict[str, Reason] = {}
 
     @property
     def is_lost(self) -> bool:
@@ -78,10 +80,10 @@ class Race:
 
     def run(self, call: Call) -> Any:
         # A call that overlaps another thread's is no fair trial.
-        if not self._waiting or not self._lock.acquire(blocking=False):
+        if not (self._waiting or self._failed) or not self._lock.acquire(blocking=False):
             return self._lead(call)[0]
         try:
-            if not self._allowance.at_once:
+            if not (self._allowance.at_once and self._waiting):
                 return self._turn(call)
             self._allowance.charge(lambda: self._finish(call))
             return self._lead(call)[0]
@@ -108,6 +110,8 @@ class Race:
         return bool(self._waiting) and (affordable or self._allowance.at_once)
 
     def _turn(self, call: Call) -> Any:
+        while self._failed:
+            self._drop(*self._failed.popitem())
         if not self._checked:
             return self._check(call) if self._may_check() else self._lead(call)[0]
         # The check has paid for the first pair.
@@ -184,7 +188,7 @@ class Race:
             # If the arguments are at fault, this raises torch's own error.
             result = call.usual()
             if reason:
-                self._drop(name, reason)
+                self._failed[name] = reason
             return result, None
         return call.wrap(result), None if self._in_debt else seconds / call.source.numel()
 
@@ -196,7 +200,7 @@ class Race:
         ratios = self._ratios
         clear = len(ratios) >= _FEWEST_PAIRS and (max(ratios) < _CLEARLY_WINS or min(ratios) > 1)
         capped = len(ratios) >= _MOST_PAIRS or self._cost > _MOST_SECONDS
-        if self._waiting[:1] != [challenger] or not (clear or capped or min(ratios) > _HOPELESS):
+        if not (clear or capped or min(ratios) > _HOPELESS):
             return
         loser = self._champion if _median(ratios) < _WINS else challenger
         if loser != challenger:
