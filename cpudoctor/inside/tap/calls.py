@@ -134,7 +134,7 @@ class Tap:
                 call = functools.partial(around, call)
             return call(*arguments, **keywords)
 
-        if compiler_waits:
+        if compiler_waits and private.get("never_compile"):
             # All modules share this code, and would share one small cache of graphs.
             private.never_compile(wrapper, nor_its_calls=False)
         return wrapper
