@@ -10,6 +10,8 @@ from ..stack import called_by_user
 
 _SHARE = 0.05
 _LONGEST_START = 20.0
+# The first call of a model is left alone, unless it goes on for longer than this.
+_FIRST_CALL_SECONDS = 2.0
 
 
 class Clock:
@@ -33,8 +35,10 @@ class Allowance:
         self._process_began = clock.now() - time.process_time()
         self._first_call: float | None = None
         self._start_up: float | None = None
+        self._calls = 0
 
     def model_called(self) -> None:
+        self._calls += 1
         if self._first_call is None:
             self._first_call = self.clock.now()
         elif self._start_up is None and called_by_user():
@@ -42,6 +46,8 @@ class Allowance:
 
     def covers(self, seconds: float) -> bool:
         running = 0 if self._first_call is None else self.clock.now() - self._first_call
+        if self._calls < 2 and running < _FIRST_CALL_SECONDS:
+            return self.at_once
         return self.at_once or self.spent + seconds <= _SHARE * (running + (self._start_up or 0))
 
     def charge(self, work: Callable[[], Any]) -> Any:

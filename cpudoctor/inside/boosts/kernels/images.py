@@ -58,9 +58,15 @@ class ImageNetworks(Site):
         return functools.partial(self._call, _Network(self._context, boosts))
 
     def _first_weight(self, module: Any) -> Any:
-        kind = self._torch.nn.Conv2d
-        layers = (part for part in module.modules() if isinstance(part, kind))
-        return next((private.own_weights(layer).get("weight") for layer in layers), None)
+        """Several times as fast as `modules()`, which matters since every level is asked."""
+        parts, seen = [module], set()
+        for part in parts:
+            if isinstance(part, self._torch.nn.Conv2d):
+                return private.own_weights(part).get("weight")
+            if part is not None and id(part) not in seen:
+                seen.add(id(part))
+                parts += private.children(part).values()
+        return None
 
     def _call(
         self, network: _Network, plain: Any, module: Any, arguments: Any, keywords: Any

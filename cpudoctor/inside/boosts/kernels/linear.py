@@ -43,28 +43,38 @@ class LinearLayers(Site):
         if weight.dim() != 2 or weight.numel() < _SMALLEST_WEIGHT:
             return None
         graphs = Graphs(self._context, lambda graph: graph.count("linear", "addmm") == 1)
-        return functools.partial(self._call, graphs, {boost.name: boost for boost in boosts})
+        return functools.partial(self._call, graphs, set(), {boost.name: boost for boost in boosts})
 
     def _call(
         self,
         graphs: Graphs,
+        lost: set[int],
         boosts: dict[str, Any],
         plain: Callable[[], Any],
         module: Any,
         arguments: Any,
         keywords: Any,
     ) -> Any:
+        """`lost` has the rough sizes of input for which torch's kernel has won."""
         if not arguments:
             return plain()
         context, source = self._context, arguments[0]
+        # First, since in decoding even the checks below cost a few percent of a token.
+        known = lost and type(source) is self._torch.Tensor and not private.tracing_state()
+        if known and source.numel().bit_length() in lost:
+            return plain()
         weight = private.own_weights(module).get("weight")
         obstacle = context.inference_obstacle(source, weight)
         if obstacle:
             context.outcomes.step_aside(boosts, obstacle)
             return plain()
         race = self._race(module, boosts, source, weight)
+        if race and race.is_lost:
+            lost.add(source.numel().bit_length())
         if race is None or race.is_idle:
             return race.watch(plain) if race else plain()
+        if not graphs.has_tried and not context.allowance.covers(0):
+            return plain()
         graph, slots = graphs.bind(module, arguments, keywords, boosts)
         if graph is None:
             return plain()

@@ -110,6 +110,16 @@ def test_races_take_a_twentieth_of_the_time_and_none_of_the_first_call(boosts, s
     assert bool(boosts.acted) == (seconds < 1e-3)
 
 
+def test_layers_that_share_a_race_leave_the_first_call_alone(boosts):
+    boosts.allowance.at_once = False
+    model = cpudoctor.boost(nn.Sequential(*(nn.Linear(256, 256) for _ in range(40))))
+    with torch.no_grad():
+        model(torch.randn(2, 256))
+        assert set(boosts.clock.timed) == {None}
+        model(torch.randn(2, 256))
+    assert "onednn-linear" in boosts.clock.timed
+
+
 def test_start_up_pays_for_races_once_the_program_has_had_a_result(boosts):
     boosts.allowance.at_once = False
     boosts.clock.elapsed += 10
