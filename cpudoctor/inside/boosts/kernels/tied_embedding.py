@@ -32,9 +32,9 @@ class TiedEmbedding(Boost):
         # these ids, its gradient is still right.
         self._tables: set[int] = set()
         self._tied: set[int] = set()
-        # The backward pass in which a linear layer last made a gradient, and for which weight.
+        # For each weight, the backward pass in which a linear layer last made its gradient.
         # That gradient is a new tensor, so nobody else can see a write to it.
-        self._fresh: tuple[int, int] | None = None
+        self._fresh: dict[int, int] = {}
         self._lookup = self._make_lookup()
 
     def layer(self, module: Any) -> Handler | None:
@@ -86,7 +86,7 @@ class TiedEmbedding(Boost):
     def _watch(self, node: Any, weight: int) -> None:
         def note(gradients: Any) -> None:
             if gradients[0] is not None:
-                self._fresh = (private.backward_pass(), weight)
+                self._fresh[weight] = private.backward_pass()
 
         node.register_prehook(note)
 
@@ -110,7 +110,7 @@ class TiedEmbedding(Boost):
     def _backward(self, state: Any, gradient: Any) -> Any:
         torch, weight, (indices,) = self._torch, state.weight, state.saved_tensors
         accumulator, task = state.next_functions[0][0], private.backward_pass()
-        if not (self._fresh == (task, id(weight)) and self._accumulates(weight, accumulator)):
+        if not (self._fresh.get(id(weight)) == task and self._accumulates(weight, accumulator)):
             dense = torch.ops.aten.embedding_dense_backward
             return dense(gradient, indices, len(weight), state.padding, False)
         used = indices != state.padding

@@ -175,3 +175,14 @@ def test_a_tied_embedding_is_found_when_forward_is_called_directly(boosts):
         model.forward(torch.arange(6)[None]).square().mean().backward()
     assert_alike(boosted.head.weight.grad, plain.head.weight.grad)
     assert "tied-embedding" in boosts.acted
+
+
+def test_another_tied_layer_in_between_does_not_hide_a_tied_embedding(boosts):
+    twins = pair(nn.ModuleList([models.Language(), models.Language()]))
+    for outer, inner in twins:
+        tokens = torch.arange(6)[None]
+        with torch.no_grad():
+            outer(tokens), inner(tokens)
+        outer.head(inner.head(outer.embedding(tokens))[..., :256]).square().mean().backward()
+    assert_alike(*([model.head.weight.grad for model in twin] for twin in twins))
+    assert "tied-embedding" in boosts.acted
