@@ -91,6 +91,10 @@ def _result(tensor: torch.Tensor, dtype: str, _: int) -> Any:
     return tensor.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
 
 
+def _appended(earlier: torch.Tensor, rows: torch.Tensor, dim: int, _: int) -> Any:
+    return torch.cat((earlier, rows), dim).contiguous()
+
+
 def _positions(indices: list[Any], lengths: list[int], wraps: bool) -> Any:
     """The indices into several dimensions, as one index into those made into one."""
     flat = None
@@ -120,6 +124,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "tensor": _tensor,
     "converted": _converted,
     "result": _result,
+    "appended": _appended,
     "positions": _positions,
     "gathered": _gathered,
 }

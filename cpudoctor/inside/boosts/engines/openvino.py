@@ -76,6 +76,8 @@ class OpenVino(Engine):
                         reader.get_node().get_rt_info()["decompression_0"] = ""
                 parameter.output(0).replace(constant.output(0))
                 model.remove_parameter(parameter)
+        if graph.half and variant.precision == FLOAT32:
+            _keep_weights_narrow(ov, model)
         model.validate_nodes_and_infer_types()
         settings = {
             # Unless told, it takes bf16 where it can, quantizes activations and pins its threads.
@@ -86,6 +88,9 @@ class OpenVino(Engine):
             "INFERENCE_NUM_THREADS": graph.threads,
             "NUM_STREAMS": 1,
         }
+        if _extends_a_cache(stage):
+            # Each token has new shapes, and 5,000 kernels for past ones would cut up the heap.
+            settings["CPU_RUNTIME_CACHE_CAPACITY"] = 32
         compiled = core.compile_model(model, "CPU", settings)
         return _Stage(compiled, stage, wrapped, weights.tensors)
 
@@ -148,6 +153,24 @@ def _core(ov: Any) -> Any:
     core = ov.Core()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(core))
     return core
+
+
+def _extends_a_cache(stage: Program) -> bool:
+    varying = {port.name for port in stage.inputs if str in map(type, port.shape)}
+    varying.update([n.outputs[0] for n in stage.nodes if n.op == "Cast" and n.inputs[0] in varying])
+    return any(node.op == "Concat" and node.inputs[0] in varying for node in stage.nodes)
+
+
+def _keep_weights_narrow(ov: Any, model: Any) -> None:
+    """OpenVINO widens half-precision weights as it multiplies only in what it takes for a language
+    model: one with attention and a state. So the model gets both, over a single number."""
+    info = ov.op.util.VariableInfo()
+    info.data_shape, info.data_type = ov.PartialShape([1, 1, 1]), ov.Type.f32
+    info.variable_id = "unused"
+    variable, ops = ov.op.util.Variable(info), ov.opset13
+    state = ops.read_value(ops.constant([[[0]]], ov.Type.f32), variable)
+    model.add_sinks([ops.assign(ops.scaled_dot_product_attention(state, state, state), variable)])
+    model.add_variables([variable])
 
 
 def _widens_a_layer(node: Any) -> bool:

@@ -55,6 +55,8 @@ class Placer:
         self._watched: set[str] = set()
         # The half-precision port behind each float32 name.
         self._halves: dict[str, Value] = {}
+        # The same for the engine's names of the inputs.
+        self._narrow: dict[str, Value] = {}
 
     def input(self, port: Port, value: Value, is_weight: bool, is_parameter: bool) -> Value:
         g, twin = self._g, port.name
@@ -67,6 +69,7 @@ class Placer:
             (twin,) = g.host("own.converted", [value, "float32"])
             self._halves[twin] = g.describe(value._replace(name=twin))._replace(name=port.name)
             value = value._replace(name=g.op("Cast", port.name, to=TYPES["float32"]))
+            self._narrow[value.name] = Value(port.name, port.dtype, value.shape)
         # The graph has checked that the parameters among its weights are finite.
         known = facts.of_host(value, Place.FIXED if is_weight or is_parameter else Place.HOST)
         known = Facts(Place.FIXED, twin) if is_weight and is_parameter else known
@@ -152,9 +155,21 @@ class Placer:
                 (name,) = g.host("own.result", [value, dtype, position])
             else:
                 self._watched |= known.watched
-                name = g.output(value, dtype, position)
+                name = self._appended(value, dtype, position) or g.output(value, dtype, position)
             ports.append(g.port(name, position, dtype, value.shape))
         return g.finish(ports, self._watched)
+
+    def _appended(self, result: Value, dtype: str, position: int) -> str | None:
+        """Of a half-precision input that is returned with more rows, as a KV cache is, the engine
+        gives only the new ones. It would round all the others again, at every token."""
+        g, joined = self._g, self._g.made_by(result.name, "Concat")
+        earlier = joined and len(joined.inputs) == 2 and self._narrow.get(joined.inputs[0])
+        if not (joined and earlier and earlier.dtype == dtype):
+            return None
+        axis, shape = joined.attributes["axis"], list(result.shape)
+        shape[axis] -= earlier.shape[axis]
+        rows = g.describe(Value(g.cast(joined.inputs[1], "float32", dtype), dtype, shape))
+        return g.host("own.appended", [earlier, rows, axis, position])[0]
 
     def _lower(self, call: Call) -> Any:
         out = call.outs if call.gives_list else call.outs[0]
