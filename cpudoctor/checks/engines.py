@@ -60,7 +60,8 @@ def net_effect(case: Case) -> Iterator[Finding]:
     if any(graph.get("speedup") and graph["settled"] for graph in new):
         fix = "run it again: its graphs are stored now, and the next start skips that set-up"
     elif not all(graph["settled"] or graph["not_stored"] for graph in graphs):
-        fix = "finish the set-up once, with: cpudoctor tune --engine auto -- COMMAND"
+        options = figures[0].get("options", "--engine auto")
+        fix = f"finish the set-up once, with: cpudoctor tune {options} -- COMMAND"
     yield NET("warn", summary, "", fix)
 
 

@@ -141,8 +141,6 @@ def growing(job: Job) -> Iterator[Finding]:
     run = job.snapshot.run
     if not (run and run.growth and run.growth.bytes >= _MIN_GROWTH):
         return
-    if any(seen.kind == "engine" for seen in run.observations):
-        return  # its set-up makes the peak rise too
     growth = run.growth
     yield GROWING(
         "info",

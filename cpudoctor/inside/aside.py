@@ -105,12 +105,15 @@ def run_aside(work: Callable[[], Any], seconds: float | None = None) -> Any:
 def _wait_for(helper: _Helper, seconds: float | None) -> None:
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     interrupts: list[BaseException] = []
+    # An atexit handler is still the program, though the main thread counts as ended there.
+    is_ours = threading.current_thread().name.startswith("cpudoctor")
     while helper.is_working or not helper.is_cancelled:
         try:
             if helper.ident is None:
                 helper.start()
             while not helper.is_done:
-                is_late = interrupts or time.monotonic() > deadline or _has_program_ended()
+                is_late = interrupts or time.monotonic() > deadline
+                is_late = is_late or (is_ours and _has_program_ended())
                 if seconds is not None and is_late and helper.stop():
                     break
                 helper.wake.acquire(timeout=_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Lets the profiler time an engine's calls, which pass through none of torch's operators."""
+"""Tells the observers of an engine's work, which passes through none of torch's operators."""
 
 from __future__ import annotations
 
@@ -18,3 +18,8 @@ def call_engine(name: str, runner: Callable[[Sequence[Any]], Any], inputs: Seque
     for observer in observers()[-1:]:
         return observer(name, lambda: runner(inputs))
     return runner(inputs)
+
+
+def prepared_engines() -> list[str]:
+    """An engine's name for each variant of a graph that has been prepared so far."""
+    return shared("prepared engines", list)

@@ -24,6 +24,11 @@ class Inference(NamedTuple):
             theirs if ours is None else ours for ours, theirs in zip(self, other)
         )
 
+    @property
+    def options(self) -> str:
+        """As on the command line."""
+        return " ".join(f"--{name} {value}" for name, value in zip(self._fields, self) if value)
+
     def problem(self, prefix: str = "") -> str | None:
         """`prefix` goes before the name of a setting."""
         for name, choices in (("engine", (AUTO, *ENGINES)), ("precision", PRECISIONS)):

@@ -24,7 +24,7 @@ _METHODS = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
 )
 _CONSTANTS = (bool, int, float, str, tuple, type(None))
-_CACHED = type(functools.lru_cache(id))
+CACHED = type(functools.lru_cache(id))
 # Of Module, at the first capture in a process. It goes on tracing the originals.
 _DYNAMO_WRAPS = ("__init__", "__setstate__")
 _CAN_BE_PATCHED = 1 << 9  # Py_TPFLAGS_HEAPTYPE
@@ -139,7 +139,7 @@ def require_uncached(value: Any) -> None:
     """Raises Unguarded for a function of the user's under `lru_cache`. Dynamo traces the function
     itself, whose result may by now differ from the one in the cache."""
     function = value.__func__ if type(value) is types.MethodType else value
-    if type(function) is _CACHED:
+    if type(function) is CACHED:
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code and is_users_file(code.co_filename):
             raise Unguarded(f"it calls {code.co_name}, whose results are cached")

@@ -12,6 +12,7 @@ from typing import Any, Iterable, NamedTuple
 import torch
 
 from ...core.failures import reraise_foreign
+from ..other_threads import other_frames
 from ..stack import is_users, outwards
 
 _MAX_MODULES = 100_000
@@ -46,7 +47,9 @@ class Origins:
         """The model's name and the line for an edit. It must be asked during the first call."""
         if id(model) not in self._stacks:
             return self._made_earlier(model)
-        running = {f.f_code: f for top in sys._current_frames().values() for f in outwards(top)}
+        with other_frames() as others:
+            tops = (*others.values(), sys._getframe())
+            running = {frame.f_code: frame for top in tops for frame in outwards(top)}
         for place in self._stacks[id(model)]:
             found = self._after_loading(model, place, running.get(place.code))
             if found:

@@ -14,27 +14,25 @@ def findings(gained, status=0, **changes):
     graph.update(not_stored="", engine="openvino", precision="float32", layers_in_float32=0)
     graph.update({"speedup": 2, "error": 1e-7, "agreement": None, **changes})
     figures = {"model": "Net", "graphs": [graph], "asides": [], "wasted_seconds": 0}
-    figures.update(gained_seconds=gained, peak_before=500 * MIB)
+    figures.update(gained_seconds=gained, peak_before=500 * MIB, options="--engine openvino")
     run = {"seconds": 20, "exit_status": status, "peak_memory": 900 * MIB, "accounted_processes": 1}
     run.update(observations=[{"kind": "engine", "figures": figures}])
-    run.update(growth={"place": "job.py:3", "bytes": 400 * MIB, "steps": 100})
     return {one.id: one for one in diagnose(Snapshot(run=decode(Run, run)))}
 
 
-def test_a_gain_has_the_rise_of_the_peak_and_is_no_leak():
+def test_a_gain_has_the_rise_of_the_peak():
     found = findings(3.5)
     net = found["run.engine-net"]
     assert (
         net.status == "info" and "saved 3.5 s, and the peak memory rose by 400 MiB" in net.summary
     )
-    assert "run.growing" not in found
 
 
 @pytest.mark.parametrize(
     ("changes", "fix"),
     [
         ({}, "run it again"),
-        ({"settled": False}, "cpudoctor tune"),
+        ({"settled": False}, "cpudoctor tune --engine openvino -- "),
         ({"from_store": True}, "--boost in place of --engine"),
         ({"not_stored": "it holds a constant tensor"}, "--boost in place of --engine"),
     ],

@@ -16,7 +16,6 @@ from ...engine_calls import call_engine
 from ..context import Context
 from ..numerics import CHECK_SHARE, FIRST_CHECKS, HALF_ROUNDING, ROUNDING, Errors
 from ..timings import MARGIN, Timings
-from ..weights.file_pages import give_back_file_pages
 from . import calibration, live, reference
 from .background import BackgroundCompiler, Candidate, failure, overdue
 from .base import Engine, Variant
@@ -129,7 +128,7 @@ class GraphTuner:
         with suppress_ours(Fallback):
             self.start(inputs, wait=True)
             if self._candidate:
-                self._candidate.seconds = 0  # the caller counts them
+                self._candidate.is_counted = True  # by the caller
             if runs_once:
                 self._serve(self._candidate, inputs)
 
@@ -307,9 +306,15 @@ class GraphTuner:
     ) -> Sequence[Any]:
         """Gives the candidate's outputs, and leaves the call to torch if they are too far off."""
         errors, variant, began = candidate.errors, candidate.variant, self._clock.now()
+
+        def compare() -> None:
+            errors.add(outputs, reference.expected(self.graph, inputs))
+
+        # On probation the next call will read them again.
+        has_copy = _copies(candidate, self.graph) > _OWN_COPY and not errors.is_on_probation
         try:
             self._context.budget.charge(
-                lambda: errors.add(outputs, reference.expected(self.graph, inputs))
+                lambda: self.graph.without_file_pages(compare) if has_copy else compare()
             )
         except Exception as error:
             swallow(error)
@@ -324,8 +329,6 @@ class GraphTuner:
             self._next_check = 0
         elif candidate is self.best:
             self._changed(self)
-            if self.is_settled and _copies(candidate, self.graph) > _OWN_COPY:
-                give_back_file_pages(self.graph.weights.values())
         if errors.distrusts_latest:
             raise Fallback
         return outputs
@@ -337,7 +340,7 @@ class GraphTuner:
         if candidate.speedup and candidate.errors.calls >= len(FIRST_CHECKS):
             self._calls = FIRST_CHECKS[-1]
             self._next_check = self._calls + candidate.speedup / CHECK_SHARE
-        self.seconds += candidate.seconds
+        self.seconds += candidate.uncounted_seconds
         if former:
             self.reserve.insert(0, former.variant)
             self._background.discard(former)
@@ -348,7 +351,7 @@ class GraphTuner:
             self.best = None
         elif candidate is self._candidate:
             self._candidate = self.recalled = None
-            self.seconds += candidate.seconds
+            self.seconds += candidate.uncounted_seconds
         self._timings, self._alarms = Timings(min_pairs=2), 0
         self._background.discard(candidate)
         self.notes.update({why: None} if why else {})

@@ -75,8 +75,8 @@ class Backend:
         """Whether a stored graph is of any use. Inductor needs Dynamo's own."""
         return all(kind.packages for kind in installed.installed(self._choice.engine or ""))
 
-    def has_winner(self, key: str) -> bool:
-        return verdicts.has_winner(key, self._choice)
+    def seconds_to_pay(self, key: str) -> float | None:
+        return verdicts.seconds_to_pay(key, self._choice)
 
     def lowered(
         self, engines: dict[str, Engine], model: torch.nn.Module, module: Any, examples: Any

@@ -15,11 +15,11 @@ import torch
 
 from ....core.failures import reraise_foreign, suppress_ours, swallow
 from ....core.machine.usage import anonymous_memory, give_memory_back
+from ...engine_calls import prepared_engines
 from ...weak import ByIdentity
 from .. import outcomes as why
 from ..context import Context
 from ..numerics import Errors
-from ..weights.file_pages import give_back_file_pages
 from . import live
 from .base import Engine, Runner, Variant
 from .graph import Graph
@@ -42,7 +42,8 @@ class Candidate:
         # Whether the weights changed while the engine was copying them.
         self.is_stale = False
         self.deadline = time.monotonic() + _MAX_SECONDS
-        self.seconds = 0.0
+        # What preparing it has taken.
+        self.seconds, self.is_counted = 0.0, False
         # What the process grew by, without the pages of files.
         self.memory: int | None = None
         # Against torch, once that is known.
@@ -52,6 +53,10 @@ class Candidate:
     def has_passed(self) -> bool:
         """Whether its results have been compared, and are within the tolerance so far."""
         return bool(self.errors.calls) and self.errors.excess <= 1
+
+    @property
+    def uncounted_seconds(self) -> float:
+        return 0 if self.is_counted else self.seconds
 
     @property
     def is_over(self) -> bool:
@@ -145,18 +150,16 @@ class BackgroundCompiler:
             return store.copy(owner, (key, weight.data_ptr()), id(candidate), [weight], make)
 
         try:
-            give_back_file_pages(graph.weights.values())
-            engine.load()
+            graph.without_file_pages(engine.load)
             before = anonymous_memory()
             store.adopt()
             self.require_room(graph.size)
             with torch.no_grad():
                 is_live = candidate.variant.recipe == live.RECIPE
-                runner = engine.prepare(
-                    live.view(graph) if is_live else graph, candidate.variant, keep
-                )
+                given = live.view(graph) if is_live else graph, candidate.variant, keep
+                runner = graph.without_file_pages(lambda: engine.prepare(*given))
             candidate.is_stale = not (is_live or graph.tracked.are_in(graph.weights))
-            candidate.runner = functools.partial(_first_run, weakref.ref(candidate), runner)
+            candidate.runner = functools.partial(_first_run, weakref.ref(candidate), graph, runner)
         except why.Declined as error:
             candidate.failure = (error.reason or why.NO_MEMORY).text
         except Unsupported as error:
@@ -165,11 +168,11 @@ class BackgroundCompiler:
             swallow(error)
             candidate.failure = failure(candidate.variant, error)
         finally:
-            give_back_file_pages(graph.weights.values())
             give_memory_back()
             after = anonymous_memory()
             candidate.memory = max(0, after - before) if after and before else None
             candidate.seconds, candidate.is_ready = time.perf_counter() - began, True
+            prepared_engines().append(engine.name)
             if self._thread is threading.current_thread():
                 self._thread = None
 
@@ -183,10 +186,13 @@ class BackgroundCompiler:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(reference()))
 
 
-def _first_run(owner: weakref.ref[Candidate], runner: Runner, inputs: Sequence[Any]) -> Any:
+def _first_run(
+    owner: weakref.ref[Candidate], graph: Graph, runner: Runner, inputs: Sequence[Any]
+) -> Any:
     """An engine may pack its weights only when it knows the shapes."""
     give_memory_back()
-    before, outputs, candidate = anonymous_memory(), runner(inputs), owner()
+    before, candidate = anonymous_memory(), owner()
+    outputs = graph.without_file_pages(lambda: runner(inputs))
     give_memory_back()
     if candidate and candidate.runner:
         candidate.runner = runner

@@ -28,6 +28,6 @@ class Engines(Boost):
         root = tap().root(module)
         path = next((name for name, part in root.named_modules() if part is module), "")
         label = type(root).__name__ + (path and f".{path}")
-        report = ModelReport(self._context.outcomes, self.name, label)
+        report = ModelReport(self._context.outcomes, self.name, label, settings.inference)
         wait = 0 if settings.at_once else seconds_before_capture(module)
         return Model(self._context, self._background, settings.inference, wait, report, "")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import torch
+
 from . import reference
 from .graph import Graph, Layer
-from .weights import MIN_WEIGHT
+from .weights import MIN_WEIGHT, in_rows
 
 _MATMULS = ("linear", "addmm", "matmul", "mm")
 # What rounding to 8 bits adds to the variance of values between -1 and 1.
@@ -30,18 +32,18 @@ def calibrate(graph: Graph, inputs: Sequence[Any]) -> dict[int, Layer]:
         # over half of that difference.
         peaks = source.abs().amax(0).nan_to_num(0, 0, 0)
         smoothing = (peaks / (peaks.mean() + 1e-30)).clamp(min=1).sqrt()
-        source, weight = (
-            source / smoothing,
-            (weight if name == "linear" else weight.t()) * smoothing,
-        )
-        noise = sum(
-            (a.abs().amax(1).norm() * b.norm()) ** 2
-            for a, b in ((source, weight), (weight, source))
-        )
+        pieces = in_rows(weight if name == "linear" else weight.t())
+        theirs = torch.stack([_squares(rows * smoothing) for rows in pieces]).sum(0)
+        noise = (_squares(source / smoothing) * theirs.flip(0)).sum()
         layers[at] = Layer(smoothing, _ROUNDING * float(noise / (result.norm() ** 2 + 1e-30)))
 
     reference.in_float32(graph, inputs, note)
     return layers
+
+
+def _squares(matrix: Any) -> Any:
+    """Their sums, for the rows' largest values and for all."""
+    return torch.stack([matrix.abs().amax(1).norm(), matrix.norm()]) ** 2
 
 
 def to_spare(graph: Graph, spared: tuple[int, ...], excess: float) -> tuple[int, ...]:

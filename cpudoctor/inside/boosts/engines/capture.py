@@ -157,7 +157,7 @@ def trace(
         tracer.failures.append(Unsupported(_DRAWS))
     except Exception as error:
         reraise_foreign(error)
-        tracer.failures.append(tracer.failures[-1] if tracer.failures else Unsupported(_why(error)))
+        tracer.failures = tracer.failures or [Unsupported(_why(error))]
     if tracer.failures and inputs is None:
         raise tracer.failures.pop()
     if inputs is None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from types import FunctionType
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 
+from ..weights.file_pages import while_giving_back
 from ..weights.tracker import Tracker
 from . import outputs
 from .frames import portable
@@ -34,6 +36,7 @@ class Tracked:
         self._positions = list(positions)
         self._tracker = Tracker(map(graph.weights.__getitem__, self._positions))
         self.unwatched_bytes = self._tracker.unwatched_bytes
+        self.has_files = self._tracker.has_files
 
     def are_in(self, inputs: Sequence[Any] | dict[int, Any]) -> bool:
         return self._tracker.is_unchanged(map(inputs.__getitem__, self._positions))
@@ -76,13 +79,16 @@ class Graph:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], inputs: Sequence[Any]) -> Graph:
-        def forward(*given: Any) -> Any:
-            # Not before it is needed, since a name may import the compiler.
-            scope = {name: portable.resolve(found) for name, found in stored["globals"].items()}
-            scope["__builtins__"] = builtins  # native code imports through it
-            return FunctionType(portable.unpacked(stored["code"]), scope)(None, *given)
+        code, references = stored["code"], stored["globals"]
 
-        graph = cls(Outline(*stored["outline"]), inputs, forward)
+        # Not before it is needed, since a name may import the compiler.
+        @functools.lru_cache(maxsize=None)
+        def function() -> Any:
+            scope = {name: portable.resolve(found) for name, found in references.items()}
+            scope["__builtins__"] = builtins  # native code imports through it
+            return FunctionType(portable.unpacked(code), scope)
+
+        graph = cls(Outline(*stored["outline"]), inputs, lambda *given: function()(None, *given))
         graph.program = Program.from_json(stored["program"])
         return graph
 
@@ -90,6 +96,10 @@ class Graph:
     def size(self) -> int:
         """The bytes of the weights, in float32."""
         return 4 * sum(weight.numel() for weight in self.weights.values())
+
+    def without_file_pages(self, work: Callable[[], Any]) -> Any:
+        """Does work that reads the weights, after which an engine's copy of them will do."""
+        return while_giving_back(self.weights.values(), work) if self.tracked.has_files else work()
 
     def require_finite_weights(self) -> None:
         """A buffer may be a mask, with minus infinity."""
@@ -115,7 +125,7 @@ class TracedGraph(Graph):
         nodes = list(module.graph.nodes)
         given, returned = [node for node in nodes if node.op == "placeholder"], nodes[-1].args[0]
         fakes = self.fake_inputs = list(map(_example, given))
-        results = self.fake_outputs = list(map(_example, returned))
+        results = list(map(_example, returned))
         types = set(map(_type, fakes))
         outline = Outline(
             sorted(weights),

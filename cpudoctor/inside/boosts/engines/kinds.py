@@ -15,6 +15,9 @@ class Kind:
         self.key = key
         # In torch, since the latest capture; and in earlier runs of the command.
         self.seconds = self.earlier = 0.0
+        # What all calls of this run would have taken in torch, and those of the command's last run.
+        self.total = 0.0
+        self.usual: float | None = None
         # The model's time in all its calls, when that count began.
         self.since = since
         self.sizes: Any = None

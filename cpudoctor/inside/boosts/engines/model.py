@@ -29,10 +29,10 @@ _MAX_CAPTURES = 8
 _MIN_SHARE = 0.1
 _MAX_KINDS = 64
 _TOO_SHORT = why.Reason(
-    "no graph is stored, and capturing one would not have paid in so short a run",
-    "store one for later runs with: cpudoctor tune --engine auto -- COMMAND",
-    rank=0,
+    "no graph is stored, and capturing one would not have paid in so short a run", rank=0
 )
+# With less time in the model, not even a stored graph would pay.
+_WORTH_STORING_SECONDS = 1.0
 _TOO_MANY = f"it needed more than {_MAX_CAPTURES} graphs, or its weights or code kept changing"
 
 
@@ -60,6 +60,8 @@ class Model:
         self._set_up = SetUp(
             context, background, Backend(context, background, choice, report, part)
         )
+        fix = f"store one for later runs with: cpudoctor tune {choice.options} -- COMMAND"
+        self._worth_storing = _TOO_SHORT._replace(fix=fix, rank=1)
         self._kinds: dict[Any, Kind] = {}
         self._parts: list[Model] | None = None
         self._used, self._forks, self._has_changed = 0.0, background.forks, False
@@ -92,7 +94,9 @@ class Model:
                         ended, best = clock.now(), entry.tuner.best
                         self._used += ended - began
                         own = max(0, ended - arrived - (budget.spent - spent))
-                        self._report.count(ended - arrived, own * ((best and best.speedup) or 1))
+                        in_torch = own * ((best and best.speedup) or 1)
+                        kind.total += in_torch
+                        self._report.count(ended - arrived, in_torch)
                         return result
                 kind.varies = kind.varies or kind.sizes not in (None, sizes)
                 kind.sizes = sizes
@@ -116,8 +120,12 @@ class Model:
         # Outside the handlers, so that an error of the program's has no context of ours.
         failure, kind.failure = kind.failure, None
         self._report.count(clock.now() - arrived, 0)
+        spent = budget.spent
         result, seconds = clock.time(None, eager)
-        self._used += seconds
+        # The other boosts' own autotuning would make torch look slow.
+        if timed and budget.spent - spent < seconds:
+            seconds -= budget.spent - spent
+        self._used, kind.total = self._used + seconds, kind.total + seconds
         if failure:
             self._give_up(kind, failure, module)
         if timed:
@@ -166,7 +174,8 @@ class Model:
         if self._at_once:
             return True
         if not self._set_up.entries:
-            self._context.outcomes.not_used([ENGINE], _TOO_SHORT)
+            reason = self._worth_storing if kind.total > _WORTH_STORING_SECONDS else _TOO_SHORT
+            self._context.outcomes.not_used([ENGINE], reason)
         # A further graph must have cost as much in torch as the last one took to capture.
         if kind.seconds + kind.earlier < max(self.wait, self._set_up.capture_seconds):
             return False

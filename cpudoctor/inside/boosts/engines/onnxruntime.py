@@ -64,7 +64,8 @@ class OnnxRuntime(Engine):
             "session.force_spinning_stop": "1",
             # The first session also imposes this on the thread that creates it.
             "session.set_denormal_as_zero": str(int(_flushes_denormals())),
-            "session.use_external_initializer_file_buffers_directly": str(int(exact)),
+            # Or it would copy each weight before it packs it.
+            "session.use_external_initializer_file_buffers_directly": "1",
             "session.disable_prepacking": str(int(exact and variant.recipe != _PACKED)),
         }.items():
             options.add_session_config_entry(key, value)
@@ -84,7 +85,6 @@ class OnnxRuntime(Engine):
         options.add_external_initializers_from_files_in_memory(
             list(arrays), list(arrays.values()), list(map(len, arrays.values()))
         )
-        kept = (arrays, lent) if exact else None
         session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         ports = [
             [(port.name, TYPES[port.dtype]) for port in side]
@@ -93,7 +93,7 @@ class OnnxRuntime(Engine):
         shapes = [output.shape for output in session.get_outputs()]
         static = [tuple(s) if all(isinstance(n, int) for n in s) else None for s in shapes]
 
-        def compute(inputs: list[Any], outputs: list[Any], held: Any = kept) -> None:
+        def compute(inputs: list[Any], outputs: list[Any], held: Any = (arrays, lent)) -> None:
             # It checks the shape of each output that it computes, but not of a constant one.
             require_shapes(static, outputs)
             binding = session.io_binding()

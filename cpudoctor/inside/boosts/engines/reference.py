@@ -8,6 +8,7 @@ import torch
 
 from ...tap.torch_compat import private
 from .graph import Graph
+from .weights import in_rows
 
 
 def expected(graph: Graph, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -23,7 +24,8 @@ def expected(graph: Graph, inputs: Sequence[Any]) -> Sequence[Any]:
 
 
 def in_float32(graph: Graph, inputs: Sequence[Any], note: Callable[..., None]) -> Any:
-    """`note` hears of each operator: its name, its arguments, those in float32, and its result."""
+    """`note` hears of each operator: its name, its arguments, those in float32 but for a
+    layer's weight, and its result."""
     halves = (torch.float16, torch.bfloat16)
 
     def widen(value: Any) -> Any:
@@ -38,8 +40,13 @@ def in_float32(graph: Graph, inputs: Sequence[Any], note: Callable[..., None]) -
         # A view stays one, and an embedding table need not be widened whole.
         if name == "embedding" or (func.is_view and name != "to"):
             return func(*arguments, **(keywords or {}))
-        widened = widen(arguments)
-        result = func(*widened, **{key: widen(value) for key, value in (keywords or {}).items()})
+        if name == "linear" and len(arguments) == 2 and not keywords and arguments[1].dim() == 2:
+            # Whole, a language model's head in float32 would raise the peak by a sixth.
+            widened = [widen(arguments[0]), arguments[1]]
+            result = torch.cat([func(widened[0], widen(rows)) for rows in in_rows(widened[1])], -1)
+        else:
+            widened = widen(arguments)
+            result = func(*widened, **{key: widen(one) for key, one in (keywords or {}).items()})
         if private.schema(func).is_mutable and widened[0] is not arguments[0]:
             return arguments[0].copy_(result)
         note(name, arguments, widened, result)

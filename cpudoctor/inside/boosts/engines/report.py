@@ -6,6 +6,7 @@ import atexit
 from typing import Any
 
 from ....core.machine.usage import highest_resident_memory
+from ....core.plan.inference import Inference
 from ..outcomes import Outcomes
 from .autotune import GraphTuner
 
@@ -15,8 +16,9 @@ _NEWS, _MIN_SECONDS = 1.2, 1.0
 
 
 class ModelReport:
-    def __init__(self, outcomes: Outcomes, boost: str, model: str) -> None:
+    def __init__(self, outcomes: Outcomes, boost: str, model: str, choice: Inference) -> None:
         self._outcomes, self._boost, self._model = outcomes, boost, model
+        self._options = choice.options
         self._number = outcomes.new_model()
         self._graphs: dict[object, dict[str, Any]] = {}
         self._asides: dict[str, list[str]] = {}
@@ -94,6 +96,7 @@ class ModelReport:
             self._number,
             {
                 "model": self._model,
+                "options": self._options,
                 "graphs": list(self._graphs.values())[: 10 * _MAX_ROWS],
                 "asides": asides[:_MAX_ROWS],
                 "wasted_seconds": round(self._seconds, 1),

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import threading
 from typing import Any, Callable, Sequence, Tuple
 
 import torch
 
+from ....catalog.boosts import ENGINE
 from ....core.failures import Missing, reraise_foreign, swallow
 from ...aside import TooSlow, run_aside
 from ...stack import is_in_server
 from ..context import Context
+from ..outcomes import Reason
 from ..tracing import like_this_thread
 from . import capture
 from .autotune import GraphTuner
@@ -21,7 +24,7 @@ from .background import BackgroundCompiler
 from .capture import Entry, Finished, MustWait
 from .frames.portable import NotPortable
 from .frames.snapshot import snapshot
-from .graph import Graph, TracedGraph
+from .graph import Graph, Outline, TracedGraph
 from .kinds import Kind
 from .lowering.program import Unsupported
 from .stored import Record, Stored
@@ -33,6 +36,8 @@ _Work = Callable[[], Tuple[Entry, Sequence[Any]]]
 # The longest that a capture may take: a start, a share for each submodule, and a cap.
 _CAPTURE_SECONDS, _SECONDS_A_MODULE, _MAX_CAPTURE_SECONDS = 40.0, 0.5, 180.0
 _NUMBERS = itertools.count()
+_LOST = Reason("it did not beat torch in an earlier run", rank=2)
+_TOO_SHORT = Reason("loading its stored graph would take longer than this command gains", rank=2)
 
 
 class SetUp:
@@ -63,7 +68,7 @@ class SetUp:
 
     def add_graph(self, kind: Kind, call: Call, may_capture: bool, at_once: bool) -> bool:
         """Whether a new graph is ready for this call. Meanwhile other threads' calls run in torch.
-        Unless `may_capture`, only a stored graph that has won before will do."""
+        Unless `may_capture`, only a stored graph that is likely to pay will do."""
         with self._lock:
             is_request = threading.current_thread() is not threading.main_thread() or is_in_server()
             waits = at_once or not is_request
@@ -121,13 +126,12 @@ class SetUp:
     def _from_store(
         self, kind: Kind, call: Call, is_due: bool, waits: bool, at_once: bool
     ) -> _Work | None:
-        records = self.stored(call[0]).look_up(kind)
+        records = kind.stored or []
         for record in records if records and self._backend.takes_programs() else ():
             entry = Entry()
-            if (is_due or self._backend.has_winner(record["key"])) and entry.bind(
-                record["frame"], call
-            ):
-                inputs, weights = entry.inputs(call), set(record["graph"]["outline"][0])
+            if (is_due or self._will_pay(kind, record)) and entry.bind(record["frame"], call):
+                inputs = entry.inputs(call)
+                weights = set(Outline(*record["graph"]["outline"]).weights)
                 if not waits:
                     inputs = [
                         x if at in weights else snapshot(x, {}) for at, x in enumerate(inputs)
@@ -136,6 +140,16 @@ class SetUp:
                 given = kind, call[0], record, entry, inputs, waits, at_once
                 return functools.partial(self._load, *given)
         return None
+
+    def _will_pay(self, kind: Kind, record: Record) -> bool:
+        """A run is expected to be like the command's last one, unless it has shown otherwise."""
+        needed, usual = self._backend.seconds_to_pay(record["key"]), kind.usual
+        if needed is None:
+            return False
+        if needed < math.inf and (usual is None or needed <= max(usual, kind.total / 2)):
+            return True
+        self._context.outcomes.not_used([ENGINE], _TOO_SHORT if needed < math.inf else _LOST)
+        return False
 
     def _load(
         self,

@@ -11,11 +11,13 @@ import hashlib
 import os
 import sys
 from importlib.util import MAGIC_NUMBER
+from pathlib import Path
 from typing import Any, Dict
 
 import torch
 
 from ....core.cache import Cache, digest
+from .. import definitions
 from .frames.frame import is_outdated
 from .kinds import Kind
 
@@ -44,6 +46,7 @@ class Stored:
             if earlier != _SPENT:
                 kind.earlier, _unspent()[key] = earlier, kind
             kind.stored = self._load(kind)
+            kind.usual, _measured()[key] = _TIMES.load([key, "last run"], _TIMES_LAST), kind
         return kind.stored
 
     def add(self, kind: Kind, record: Record) -> str:
@@ -99,11 +102,22 @@ def _unspent() -> dict[str, Kind]:
 
 
 @functools.lru_cache(maxsize=None)
+def _measured() -> dict[str, Kind]:
+    """The kinds of call whose time is stored at exit, as what to expect of the next run."""
+    kinds: dict[str, Kind] = {}
+
+    def store() -> None:
+        for key, kind in list(kinds.items()):
+            _TIMES.store([key, "last run"], kind.total)
+
+    atexit.register(store)
+    return kinds
+
+
+@functools.lru_cache(maxsize=None)
 def _release() -> str:
     """A digest of the code that captures and lowers."""
     whole = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(os.path.dirname(__file__))):
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as file:
-                whole.update(file.read())
+    for path in [*sorted(Path(__file__).parent.rglob("*.py")), Path(definitions.__file__)]:
+        whole.update(path.read_bytes())
     return whole.hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import base64
+import math
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from .autotune import GraphTuner
 from .base import Variant
 from .graph import Layer
 
-_CACHE = Cache("engines", version=4)
+_CACHE = Cache("engines", version=5)
 
 
-def has_winner(graph_key: str, choice: Inference) -> bool:
-    """Whether an engine has beaten torch at this graph, on whatever CPU."""
-    return bool(_CACHE.load([graph_key, choice]))
+def seconds_to_pay(graph_key: str, choice: Inference) -> float | None:
+    """The time in torch over which the graph's winner, on whatever CPU, earns back its set-up.
+    Infinity if torch has won, and None if nothing has."""
+    found = _CACHE.load([graph_key, choice])
+    return found and (found["pays_after"] if found["variant"] else math.inf)
 
 
 class Verdict:
@@ -30,11 +33,12 @@ class Verdict:
         self._here = digest([self._anywhere, circumstances])
         # What the cache holds: the variant, and how far its checks had got.
         self._stored: tuple[Any, ...] | None = None
+        self._has_won = False
 
     def recall(self, tuner: GraphTuner, variants: list[Variant], only_exact: bool) -> bool:
         """Has the tuner try only the winner, if there is one."""
         found = _CACHE.load(self._here)
-        stored = found["variant"] if found else not only_exact and _CACHE.load(self._anywhere)
+        stored = (found or (not only_exact and _CACHE.load(self._anywhere)) or {}).get("variant")
         if not stored or Variant(*stored[:3]) not in variants:
             return False
         winner = Variant(*stored[:3])._replace(spared=tuple(stored[3]))
@@ -50,7 +54,7 @@ class Verdict:
         return True
 
     def update(self, tuner: GraphTuner) -> bool:
-        """Stores what has changed. True for a new winner."""
+        """Stores what has changed. True when this process first has a winner, or another one."""
         best, before = tuner.best, self._stored
         if not (best and tuner.is_settled):
             is_overturned = (
@@ -58,20 +62,22 @@ class Verdict:
             )
             if is_overturned or (tuner.is_settled and not best):
                 self._stored = None
-                for key in (self._here, self._anywhere):
-                    _CACHE.store(key, None)
+                _CACHE.store(self._here, None)
+                _CACHE.store(self._anywhere, {"variant": None} if tuner.is_settled else None)
             return False
         self._stored = _progress(best.variant, best.errors)
         is_new = not before or before[0] != best.variant
         if is_new:
-            _CACHE.store(self._anywhere, best.variant)
+            pays_after = best.seconds / (1 - 1 / (best.speedup or math.inf))
+            _CACHE.store(self._anywhere, {"variant": best.variant, "pays_after": pays_after})
         if is_new and best.variant.precision == INT8:
             layers = (tuner.graph.layers or {}).items()
             _CACHE.store([self._here, "calibration"], [[at, *_row(one)] for at, one in layers])
         if self._stored != before:
             state = {"speedup": best.speedup, "errors": best.errors.state()}
             _CACHE.store(self._here, {"variant": best.variant, **state})
-        return is_new
+        is_first, self._has_won = not self._has_won, True
+        return is_new or is_first
 
 
 def _progress(variant: Variant, errors: Any) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 import torch
 
@@ -14,7 +14,12 @@ from .lowering.program import Node, Port, type_name
 
 # A smaller layer gains nothing in 8 bits, and is often the classifier, where an error shows most.
 MIN_WEIGHT = 1 << 15
-_VALUES_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 18
+
+
+def in_rows(matrix: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Pieces of a weight whose copies are too small to show in the peak."""
+    return torch.split(matrix, max(1, _VALUES_AT_ONCE // max(1, matrix.shape[1])))
 
 
 class Weights:
@@ -45,7 +50,7 @@ class Weights:
         return layer.smoothing if layer else torch.ones(1, dtype=torch.float32)
 
     def quantized(
-        self, node: Node, block: int | None = None, levels: int = 127, smoothing: Any = 1
+        self, node: Node, block: int | None = None, levels: int = 127, smoothing: Any = None
     ) -> tuple[Any, Any]:
         """int8 values as [out, blocks, block], and their scales as [out, blocks]."""
         weight = self.of(node)[0]
@@ -55,10 +60,13 @@ class Weights:
         values = torch.empty(rows, columns // block, block, dtype=torch.int8)
         scales = torch.empty(rows, columns // block, dtype=torch.float32)
         step = max(1, _VALUES_AT_ONCE // columns)
+        room = torch.empty(2, min(step, rows), columns, dtype=torch.float32)
         for part, into, scale in zip(*(torch.split(x, step) for x in (weight, values, scales))):
-            blocks = (part.float() * smoothing).reshape(into.shape)
-            scale.copy_(blocks.abs().amax(-1).div_(levels).clamp_(min=1e-30))
-            into.copy_((blocks / scale[..., None]).round_())
+            wide, magnitudes = room[:, : len(part)]
+            wide.copy_(part) if smoothing is None else torch.mul(part, smoothing, out=wide)
+            torch.amax(torch.abs(wide, out=magnitudes).view(into.shape), -1, out=scale)
+            scale.div_(levels).clamp_(min=1e-30)
+            into.copy_(wide.view(into.shape).div_(scale[..., None]).round_())
         give_back_file_pages([weight])
         return values, scales
 

@@ -57,6 +57,10 @@ class Tracker:
         spans = (block.span for block in self._blocks)
         return sum(span.end - span.start for span in spans if not span.can_be_watched)
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._files)
+
     def is_unchanged(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether these tensors are where the tracked ones were, and hold the same values."""
         # First, since the memory may have been freed.

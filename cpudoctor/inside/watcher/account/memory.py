@@ -9,6 +9,7 @@ from ....catalog.watcher import FOR_A_STEP, FOR_OBJECTS, FOR_TENSORS, KINDS
 from ....core.growth import Growth
 from ....core.machine.usage import heap_use, highest_resident_memory, read_usage, resident_memory
 from ....core.stacks import Line
+from ...engine_calls import prepared_engines
 from .census import COUNTED, Census
 
 # Counting gets these seconds, and then this share of the time. The timeline may use only a part of
@@ -47,6 +48,8 @@ class Memory:
         self._spacing = _FIRST_SPACING
         # Who held what after 4, 8, 16... steps.
         self._checkpoints: list[tuple[int, dict[Owner, int]]] = []
+        # The step from which those count, and how many engines had been prepared by then.
+        self._origin = self._engines = 0
 
     def read(self, owner: Owner, steps: int) -> int:
         """Gives the bytes by which the peak has risen."""
@@ -69,6 +72,11 @@ class Memory:
             earlier = growth.peak
             growth.move_to(resident, owner)
             self._note(growth.peak > earlier or self.kinds is None, may_count=True)
+        # An engine's set-up makes the peak rise too, so the warm-up begins anew.
+        engines = len(prepared_engines())
+        if engines != self._engines:
+            self._origin, self._engines, self._checkpoints = steps, engines, []
+        steps -= self._origin
         if steps >= (2 * self._checkpoints[-1][0] if self._checkpoints else _FIRST_CHECKPOINT):
             self._checkpoints = [*self._checkpoints[-2:], (steps, growth.at_peak)]
         return growth.peak - before
@@ -137,6 +145,7 @@ class Memory:
 
     def trend(self, steps: int) -> dict[str, Any] | None:
         """The line whose memory has grown most since the warm-up, if the peak is still rising."""
+        steps -= self._origin
         points = [point for point in self._checkpoints if 5 * point[0] <= 4 * steps][-2:]
         if len(points) < 2:
             return None

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import math
 import re
+import types
 from typing import Any, Iterable, NamedTuple
 
 import torch
@@ -98,9 +99,9 @@ class Guards:
         if kind == "HASATTR":
             text = f"hasattr({{0}}, {_literal(named['attr'])})"
             return [_Test(text if hasattr(value, named["attr"]) else f"not {text}")]
-        if kind == "CLOSURE_MATCH" and type(value) is type(scope):
+        if kind == "CLOSURE_MATCH" and type(value) is types.FunctionType:
             return [_Test("{0}.__code__ is {1}", "{0}.__code__", value.__code__)]
-        is_code = type(value) is type(scope.__code__)
+        is_code = type(value) is types.CodeType
         if kind in (*_IDENTITIES, "CLOSURE_MATCH") or (kind in _VALUES and is_code):
             return [_Test("{0} is {1}", "{0}", value)]
         if kind in _VALUES:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import builtins
 import enum
-import functools
 import hashlib
 import logging
 import marshal
@@ -20,7 +19,7 @@ import torch
 
 from .....core.failures import reraise_foreign, suppress_ours
 from ....aside import import_aside
-from ...definitions import without_tap
+from ...definitions import CACHED, without_tap
 
 _PLAIN = (
     *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice),
@@ -34,7 +33,6 @@ _CODE_FIELDS = attrgetter(
     *("co_code", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_flags"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
 )
-_CACHED = type(functools.lru_cache(id))
 _MAX_DEPTH, _MAX_ITEMS = 6, 4096
 # The same for `run`'s copy of this package as for a hook's.
 _PACKAGE = __name__.partition(".")[0]
@@ -87,7 +85,7 @@ def _parts(value: Any) -> tuple[str, Iterable[Any], Iterable[Any]] | None:
         return (f"{value.__module__}.{value.__name__}", (), ()) if is_free else None
     if kind in _NATIVE:
         return value.__name__, [value.__objclass__], ()
-    if kind in (staticmethod, classmethod, property, _CACHED):
+    if kind in (staticmethod, classmethod, property, CACHED):
         names = ("__func__", "fget", "__wrapped__")
         return "", (), [getattr(value, name, None) for name in names]
     if issubclass(kind, enum.Enum):

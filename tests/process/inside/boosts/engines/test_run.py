@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -134,6 +135,30 @@ signal.raise_signal(signal.SIGTERM)
     assert (done.returncode, done.stdout) == (0, "openvino loads with 1\nhandled\n"), done
 
 
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_leak_is_told_apart_from_an_engines_set_up(doctor, write, keeps):
+    steps = f"""
+import time
+kept = []
+with torch.no_grad():
+    for _ in range(300):
+        kept += [model(x).repeat(1 << 15, 1)] * {keeps}
+        time.sleep(0.004)
+"""
+    result = doctor("run", "--engine", "auto", "--", sys.executable, write("j.py", job() + steps))
+    assert result.out.endswith("in an engine\n") and ("run.growing" in result.err) == keeps, result
+
+
+def test_a_model_that_is_first_called_at_exit_gets_its_engine():
+    head, _, calls = job("import atexit, cpudoctor", "{}").partition("{}")
+    code = f"{head}cpudoctor.boost(model, engine='onnxruntime')\n"
+    # Python 3.12 starts no thread by then, and torch's own imports register for the exit.
+    code = code.replace("state = ", "cpudoctor.boost(nn.ReLU())\nimport torch._dynamo\nstate = ")
+    code += f"atexit.register(exec, {calls!r}, globals())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.endswith("in an engine\n") or sys.version_info >= (3, 12), done
+
+
 WARM = """
 import os, sys, torch
 from torch import nn
@@ -170,16 +195,25 @@ else:
 
 def test_after_tune_the_first_call_is_the_engines_without_a_trace(doctor, cli, write, tmp_path):
     command, engine = ("--", sys.executable, write("job.py", WARM)), ("--engine", "onnxruntime")
+
+    def as_if_new():
+        """The last run has shown that a single call does not repay loading a graph."""
+        shutil.rmtree(tmp_path / "cache" / "model-times", ignore_errors=True)
+
     first = doctor("run", *engine, *command)
-    assert first.out == "torch False\n" and "cpudoctor tune --engine" in first.err
+    assert first.out == "torch False\n" and "no graph is stored" in first.err
     assert doctor("tune", *engine, "--budget", "25", *command, env={"steps": "500"}).status == 0
+    as_if_new()
     for folder, _, files in os.walk(tmp_path / "cache"):
         [os.chmod(os.path.join(folder, name), 0o500) for name in (*files, ".")]
     warm = doctor("run", *engine, *command)
     assert warm.out == "engine False\n" and "for 1 stored graph" in warm.err, warm
     assert "run.engine-net  over the whole run, engines cost" in warm.err
+    as_if_new()
     assert doctor("run", *engine, *command, "fork").out == "engine\nengine\n"
     python = hooked(cli, write, tmp_path, engine="onnxruntime")
+    as_if_new()
     assert subprocess.check_output([python, "job.py"], text=True) == "engine False\n"
+    as_if_new()
     write("job.py", WARM.replace("(x) * FACTOR", "(x + 0) * FACTOR"))
     assert doctor("run", *engine, *command).out == "torch False\n"

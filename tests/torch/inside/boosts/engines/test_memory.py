@@ -1,8 +1,10 @@
 """An engine keeps one copy of the weights, and no write is lost for that."""
 
 import mmap
+import signal
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from engines import Net, agree, graphs, pair, running, said
 from torch import nn
 
 from cpudoctor.core.machine.usage import anonymous_memory
-from cpudoctor.inside.boosts.engines import autotune, onnxruntime
+from cpudoctor.inside.boosts.engines import autotune, background, host, onnxruntime
 from cpudoctor.inside.boosts.weights import file_pages
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads the page tables")
@@ -55,6 +57,41 @@ def test_only_unwritten_pages_are_given_back_and_none_while_another_thread_runs(
 
 
 @pytest.mark.usefixtures("alone")
+def test_pages_go_while_they_are_being_read_but_not_under_a_users_signal_handler(tmp_path):
+    weight = mapped(torch.ones(64, 1024), tmp_path / "weights")
+    weight[0] = 7
+
+    def read():
+        total, deadline = float(weight.sum()), time.monotonic() + 30
+        while resident_share(weight) > 0.1 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return total, resident_share(weight) <= 0.1
+
+    assert file_pages.while_giving_back([weight], read) == (70 * 1024, True)
+    before = signal.signal(signal.SIGUSR1, lambda *_: weight.zero_())
+    try:
+        assert file_pages.while_giving_back([weight], weight.sum) == 70 * 1024
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert resident_share(weight) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_openvino_keeps_half_precision_weights_narrow(boosts, monkeypatch, dtype):
+    if not boosts.booster.context.machine.isa.get("avx2"):
+        pytest.skip("OpenVINO needs AVX2 for that")
+    made, first_run = [], background._first_run
+    monkeypatch.setattr(
+        background, "_first_run", lambda c, *r: made.append(c()) or first_run(c, *r)
+    )
+    layers = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16))).to(dtype)
+    plain, model = pair(layers, "openvino", precision="float32")
+    agree(plain, model, 1e3 * torch.randn(1, 2048).to(dtype), tolerance=0.05)
+    # In float32 they would take 256 MiB.
+    assert running() and made[0].memory < 200 << 20
+
+
+@pytest.mark.usefixtures("alone")
 def test_a_checkpoint_is_not_held_beside_its_int8_copy(monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "_OWN_COPY", -1)
     plain, model = pair(nn.Sequential(Net(width=512), nn.LayerNorm(512)), precision="int8")
@@ -92,3 +129,22 @@ def test_a_small_gain_is_not_worth_a_copy(boosts, monkeypatch):
         agree(*pair(Net()), torch.randn(3, 16), calls=12)
     assert ["engine" in graph for graph in graphs()] == [True, False]
     assert "worth its copy of the weights" in said()
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_engine_gives_only_the_new_rows_of_a_half_precision_cache(monkeypatch, engine, dtype):
+    def step(self, x, cache):
+        cache = torch.cat([cache, self.body(x)], -2)
+        return (x @ cache.transpose(1, 2)).softmax(-1) @ cache, cache
+
+    added = []
+    counted = lambda *given: added.append(given[1].shape) or host._appended(*given)  # noqa: E731
+    monkeypatch.setitem(host._OWN, "appended", counted)
+    plain, model = pair(Net(step).to(dtype), engine, precision="float32")
+    x = torch.randn(2, 1, 16).to(dtype)
+    for length in (3, 4, 9):
+        cache = torch.randn(2, length, 16).to(dtype)
+        agree(plain, model, x, cache, tolerance=0.05)
+        assert torch.equal(torch.no_grad()(model)(x, cache)[1][:, :length], cache)
+    assert set(added) == {(2, 1, 16)}

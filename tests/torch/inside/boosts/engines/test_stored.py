@@ -72,6 +72,36 @@ def test_a_graph_that_lost_to_torch_is_not_loaded_for_a_short_run(boosts):
     torch.manual_seed(0), agree(*pair(net()()), X)
     agree(*as_under_run(boosts, net(), 1e-3), X, runs=False)
     assert len(graphs()) == 1
+    assert any("did not beat torch" in reason.text for _, reason in outcomes().reasons)
+
+
+def test_a_stored_graph_is_not_loaded_for_a_command_that_is_too_short_for_it(boosts, monkeypatch):
+    endings = []
+    monkeypatch.setattr("atexit.register", endings.append)
+    start(net())
+
+    def loads(seconds, calls):
+        stored._measured.cache_clear(), endings.clear(), outcomes().acted.clear()
+        before = len(graphs())
+        agree(*as_under_run(boosts, net(), seconds), X, calls=calls, runs=None)
+        [end() for end in endings]
+        return len(graphs()) > before
+
+    # Nothing is known of the first run. The last goes on for much longer than the one before.
+    assert [loads(1e-9, 1), loads(1e-9, 4)] == [True, False]
+    assert any("loading its stored graph" in reason.text for _, reason in outcomes().reasons)
+    assert loads(1, 3) and graphs()[-1]["from_store"]
+
+
+def test_the_advice_to_tune_has_the_users_own_options(boosts):
+    boosts.budget.at_once, model = False, net()()
+    boosts.booster.turn_on(["engine"], True, Inference("openvino", "int8", 0.02), [model])
+    boosts.clock.seconds[None] = 0.6
+    for has_advice in (False, False, True):
+        torch.no_grad()(model)(X)
+        reason = max((reason for _, reason in outcomes().reasons), key=lambda one: one.rank)
+        assert bool(reason.fix) == has_advice
+    assert "tune --engine openvino --precision int8 --tolerance 0.02 -- COMMAND" in reason.fix
 
 
 def test_other_weights_and_other_lengths_suit_a_stored_graph():
