@@ -61,7 +61,8 @@ class Stopwatch(Listener):
         Training is never given more steps, which would take it closer to its save."""
         if not self._task.has_engine or self.steps.kind == OPTIMIZER:
             return False
-        is_autotuning = tuning_budget().spent != self._spent and not is_settled(outcomes())
+        is_open = self._task.ends_probation or not is_settled(outcomes())
+        is_autotuning = tuning_budget().spent != self._spent and is_open
         return is_autotuning or bool(tuning_budget().under_way) or clock() <= self._began
 
     def finish(self) -> None:

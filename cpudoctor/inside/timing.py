@@ -29,6 +29,8 @@ class Task(NamedTuple):
     has_engine: bool = False
     # For a worker: the file of the calls that it records and then replays.
     calls: str | None = None
+    # Whether it runs as under `run`, until an engine's results are no longer compared at each step.
+    ends_probation: bool = False
 
 
 class Timing(NamedTuple):

@@ -18,7 +18,7 @@ from .timing import read_task
 def start(request: dict[str, Any]) -> None:
     (task, folder), kind = read_task(request), Stopwatch
     # A few steps stand for a long run, in which autotuning is long over.
-    tuning_budget().at_once = task.stops
+    tuning_budget().at_once = task.stops and not task.ends_probation
     if task.calls:
         # It loads the boosts, which a run of the baseline must not pay for.
         from .rounds import Rounds

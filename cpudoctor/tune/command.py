@@ -15,7 +15,7 @@ from pathlib import Path
 from cpudoctor import console
 from cpudoctor.core.machine.host import Host
 from cpudoctor.core.plan import allocator
-from cpudoctor.core.plan.inference import BF16
+from cpudoctor.core.plan.inference import BF16, TOLERANCES
 from cpudoctor.core.plan.planner import Options, Plan, PlanError, tuned_on
 from cpudoctor.core.words import duration
 from cpudoctor.errors import BadInput, Failure
@@ -38,6 +38,8 @@ from cpudoctor.tune.trial import BASELINE, OUT_OF_TIME, CannotReplay, Trial
 from cpudoctor.tune.workers import WorkerPool, can_replay
 
 _MAX_BUDGET, _MAX_COPIES = 86_400, 256
+# To load a stored graph, and to compare its results with torch's.
+_PROBATION_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -122,12 +124,16 @@ def _search(runner: Runner, space: Space, histories: list[History]) -> None:
 
     choices = space.start, space.boosted(), space.allowed() if first.torch else [], propose
     if stepped and can_replay(first):
+        is_lossy = space.inference.engine and space.inference.precision in TOLERANCES
+        kept = min(first.seconds + _PROBATION_SECONDS, runner.time_left() / 4) if is_lossy else 0
         try:
             with open_inbox() as shared, contextlib.ExitStack() as stack:
                 workers = WorkerPool(runner, space, first, shared.folder)
                 stack.callback(workers.keep_only, [])
                 histories.append(History(first, replays=True))
-                Search(workers, histories[-1], runner.time_left).run(*choices)
+                Search(workers, histories[-1], lambda: runner.time_left() - kept).run(*choices)
+            if is_lossy and histories[-1].winner.inference.engine:
+                runner.end_probation(histories[-1].winner)
             return
         except CannotReplay as reason:
             del histories[1:]

@@ -135,7 +135,8 @@ class ReplayPolicy(Policy):
     def limit(self, setup: Setup) -> float:
         usual = self._history.first.seconds
         limit = 4 * usual + 10 + setup.patience
-        if setup in (BASELINE, self._history.best):
+        # An engine is asked for, and its graphs are worth more to later runs than a confirmation.
+        if setup in (BASELINE, self._history.best) or setup.inference.engine:
             return limit
         # Waiting for a candidate must leave time for the confirmation.
         return min(limit, max(2 * usual + 2, self._time_left() - 3 * usual))

@@ -24,6 +24,7 @@ _SECONDS, _MAX_STEPS = 1.0, 40
 # Throttling and time slices show only over many periods, however short a step is.
 _MAX_SHARED_STEPS = 5000
 NO_MEMORY, KILLED = "ran out of memory", "was killed, as happens when memory runs out"
+_CHECKING = "checking the lower precision on further calls"
 _MEMORY_ERROR = re.compile(r"MemoryError|can't allocate memory|not enough memory|std::bad_alloc")
 
 
@@ -100,6 +101,15 @@ class Runner:
         return replace(trial, peak_memory=peak, memory=peak, processes=stepping)
 
     prepare = measure
+
+    def end_probation(self, setup: Setup) -> None:
+        """Replays repeat a few calls, which cannot show that a lower precision keeps the top
+        classes. The user's first run would have to, at several times the cost of each call."""
+        task = Task(MIN_STEPS, has_engine=True, ends_probation=True)
+        self.undo.restore()
+        env, limit = self.environment(setup, task), self.time_left()
+        if limit > 0:
+            run_copies(self.undo.spawn, self.command, env, 1, limit, lambda: self.show(_CHECKING))
 
     def keep_only(self, setups: Iterable[Setup]) -> None:
         """No process outlives its run."""

@@ -40,6 +40,7 @@ def timing(engine):
     return Timing("2", [cost] * 3, 1, peak_memory=1 << 30, boosts=boosts, replay_seconds=cost)
 
 engine = task.has_engine
+task.ends_probation and open("probation", "w").close()
 if not task.calls:
     report(folder, timing(engine))
     Outbox(folder).stop()
@@ -82,6 +83,7 @@ def tune(cli, command, tmp_path, monkeypatch):
         assert (plan["engine"], plan["precision"], plan["tolerance"]) == ("auto", "int8", 0.02)
         assert plan["result"]["verdict"] == "faster"
         assert plan["result"]["speedup"] == pytest.approx(3)
+        assert (tmp_path / "probation").exists() == ("one process at a time" not in result.err)
         most = max(map(int, (tmp_path / "copies").read_text().split()))
         return plan["result"]["unit"], most, result.err
 
