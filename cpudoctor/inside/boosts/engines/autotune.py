@@ -34,7 +34,7 @@ _TIE = 0.98
 # A shorter call runs once untimed first, while the last runner's threads are still spinning.
 _SHORT = 0.1
 _MAX_ALARMS = 20
-_ALARMS = "most of its calls have NaN, infinity, huge values or an index out of range"
+_ALARMS = "most of its calls have NaN, infinity, or a value or an index out of range"
 _SLOWER = "torch was as fast on this CPU"
 _TOO_LARGE = "the engine gained too little on this CPU to be worth its copy of the weights"
 

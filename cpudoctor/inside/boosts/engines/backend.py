@@ -12,7 +12,7 @@ from ....core.cache import digest
 from ....core.plan.inference import BF16, FLOAT32, INT8, Inference
 from .. import outcomes as why
 from ..context import Context
-from . import installed, live, purity, verdicts
+from . import convolutions, installed, live, purity, verdicts
 from .autotune import GraphTuner
 from .background import BackgroundCompiler
 from .base import Engine, Variant, make_engine
@@ -118,12 +118,14 @@ class Backend:
             self._owner,
             functools.partial(self._changed, verdict),
         )
-        precisions = self._precisions(graph)
         variants = [
             Variant(name, FLOAT32, live.RECIPE) for name in engines if graph.tracked_if_live
         ]
         variants += [
-            v for e in engines.values() for v in e.variants(precisions, graph) if v not in variants
+            variant
+            for engine in engines.values()
+            for variant in engine.variants(self._precisions(graph, engine), graph)
+            if variant not in variants
         ]
         # The lowest precision first, since it is the likeliest winner.
         variants.sort(key=lambda variant: (INT8, BF16, FLOAT32).index(variant.precision))
@@ -150,14 +152,14 @@ class Backend:
             )
         ]
 
-    def _precisions(self, graph: Graph) -> list[str]:
+    def _precisions(self, graph: Graph, engine: Engine) -> list[str]:
         asked = self._choice.precision
         # For a checkpoint in bfloat16, that is no lower precision.
         halves = asked in (BF16, INT8) or (asked is None and graph.half == "bfloat16")
         return [
             FLOAT32,
             *[BF16] * (halves and self._context.has_bf16),
-            *[INT8] * (asked == INT8 and _is_mostly_linear(graph)),
+            *[INT8] * (asked == INT8 and _suits_int8(graph, engine)),
         ]
 
     def _circumstances(self, graph: Graph, engines: dict[str, Engine]) -> list[Any]:
@@ -190,9 +192,10 @@ def _key(graph: TracedGraph) -> str:
     return digest([graph.code, inputs, list(graph.weights), default, str(torch.__version__)])
 
 
-def _is_mostly_linear(graph: Graph) -> bool:
-    """Whether int8 can pay. Only linear layers are quantized. In a convolutional network, that
-    would be all error."""
+def _suits_int8(graph: Graph, engine: Engine) -> bool:
+    """Whether the engine would quantize most of the work. Anything less would be all error."""
+    if convolutions.positions(graph):
+        return engine.quantizes_convolutions
     program = graph.program
     sizes = (
         {port.name: graph.weights[port.position].numel() for port in program.weights}

@@ -45,11 +45,19 @@ class Engine:
     needs_program = True
     # Whether a second graph can do without a float32 copy of the weights of its own.
     shares_weights = False
+    # Whether int8 covers convolutions too, and not only linear layers.
+    quantizes_convolutions = False
     # Whether it can prepare a graph in a child that was forked after it had started.
     survives_fork = False
 
     def __init__(self, name: str, isa: Mapping[str, bool | None]) -> None:
         self.name, self.entry, self._isa = name, ENGINES[name], isa
+
+    @property
+    def levels(self) -> int:
+        """The largest int8 weight. Without VNNI, an x86 CPU adds pairs of products in 16 bits,
+        which full weights overflow."""
+        return 63 if self._isa.get("avx2") and not self._isa.get("vnni") else 127
 
     def variants(self, precisions: Sequence[str], graph: Graph) -> list[Variant]:
         """The engine's variants among these precisions, the likeliest winner first."""

@@ -1,4 +1,4 @@
-"""What one real call shows of how each linear layer will take 8 bits."""
+"""What one real call shows of how each layer will take 8 bits."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from typing import Any, Sequence
 
 import torch
 
-from . import reference
+from . import convolutions, reference
 from .graph import Graph, Layer
 from .weights import MIN_WEIGHT, in_rows
 
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _MATMULS = ("linear", "addmm", "matmul", "mm")
 # What rounding to 8 bits adds to the variance of values between -1 and 1.
 _ROUNDING = 1 / 127**2 / 12
@@ -17,11 +18,18 @@ _MARGIN, _MIN_SHARE = 0.7, 0.4
 
 
 def calibrate(graph: Graph, inputs: Sequence[Any]) -> dict[int, Layer]:
-    """Each linear layer's calibration, by the position of its weight."""
+    """Each layer's calibration, by the position of its weight."""
     weights = {weight.data_ptr(): at for at, weight in graph.weights.items() if weight.dim() == 2}
     layers: dict[int, Layer] = {}
+    twice: set[int] = set()
+    kernels = {graph.weights[at].data_ptr(): at for at in convolutions.positions(graph)}
 
     def note(name: str, given: Any, widened: Any, result: Any) -> None:
+        if name in _CONVOLUTIONS and given[1].data_ptr() in kernels and result.numel():
+            kernel = kernels[given[1].data_ptr()]
+            # One that is used twice has two ranges of inputs.
+            twice.update({kernel}.intersection(layers))
+            layers[kernel] = convolutions.calibrated(widened[0], widened[1], result)
         first = int(name == "addmm")
         at = weights.get(given[first + 1].data_ptr()) if name in _MATMULS else None
         if at is None or not result.numel():
@@ -38,7 +46,9 @@ def calibrate(graph: Graph, inputs: Sequence[Any]) -> dict[int, Layer]:
         layers[at] = Layer(smoothing, _ROUNDING * float(noise / (result.norm() ** 2 + 1e-30)))
 
     reference.in_float32(graph, inputs, note)
-    return layers
+    for at, size in convolutions.magnitudes(graph, inputs).items() if kernels else ():
+        layers[at] = Layer(torch.ones(1, dtype=torch.float32), 0, 0, [0, size])
+    return {at: layer for at, layer in layers.items() if at not in twice}
 
 
 def _squares(matrix: Any) -> Any:
@@ -49,8 +59,9 @@ def _squares(matrix: Any) -> Any:
 def to_spare(graph: Graph, spared: tuple[int, ...], excess: float) -> tuple[int, ...]:
     """More layers to keep in float32, so that the error should fall by the factor `excess`. Empty
     where too little would be left in 8 bits."""
-    noises = {at: layer.noise for at, layer in (graph.layers or {}).items()}
-    sizes = {at: graph.weights[at].numel() for at in noises}
+    layers = {at: layer for at, layer in (graph.layers or {}).items() if layer.uses}
+    noises = {at: layer.noise for at, layer in layers.items()}
+    sizes = {at: graph.weights[at].numel() * layer.uses for at, layer in layers.items()}
     rest = [at for at in sizes if at not in spared and sizes[at] >= MIN_WEIGHT]
     rest.sort(key=lambda at: noises[at] / sizes[at])
     # The layers' errors add up as squares.

@@ -27,6 +27,11 @@ class Layer(NamedTuple):
     smoothing: Any
     # The squared relative error that 8 bits add to its result.
     noise: float
+    # How often each weight is used for one sample. 0 stands for an input of the graph.
+    uses: int = 1
+    # For a convolution: its smoothed input's lowest and highest value, and each channel's mean.
+    span: Sequence[float] = ()
+    means: Sequence[float] = ()
 
 
 class Tracked:

@@ -10,7 +10,7 @@ from typing import Any, Iterable
 
 import torch
 
-from .lowering.program import LINEAR, OPSET, TYPES, Constant, Node, Port, Program
+from .lowering.program import OPSET, TYPES, Constant, Node, Port, Program
 from .runner import as_bytes
 from .weights import Weights
 
@@ -24,13 +24,11 @@ _SEVERAL = {float: ("floats", "FLOATS"), int: ("ints", "INTS")}
 def serialized(program: Program, weights: Weights, as_inputs: bool = False) -> bytes:
     """The ONNX model's bytes. Each weight is an input of the model, or else has its data in a file
     of its own name. An operator of another domain is written DOMAIN.NAME."""
-    nodes = [
-        n for node in program.nodes for n in (weights.linear(node) if node.op == LINEAR else [node])
-    ]
+    nodes = [part for node in program.nodes for part in weights.spelt_out(node)]
     constants = list(program.constants)
     outside = list(weights.described({name for node in nodes for name in node.inputs}))
-    # Shape inference reads these, and cannot do so from a file.
-    for port in [p for p in outside if p.dtype == "int64" and math.prod(p.shape) <= _TINY]:
+    # Shape inference reads these, and cannot do so from a file. OpenVINO reads a quantizer's scale.
+    for port in list(filter(_is_tiny, outside)):
         outside.remove(port)
         values = weights.tensors.pop(port.name).flatten().tolist()
         constants.append(Constant(port.name, port.dtype, port.shape, values))
@@ -48,6 +46,10 @@ def serialized(program: Program, weights: Weights, as_inputs: bool = False) -> b
     opsets = [{"domain": "", "version": OPSET}, {"domain": MICROSOFT, "version": 1}]
     model = _messages().ModelProto(graph=graph, opset_import=opsets, ir_version=_IR_VERSION)
     return bytes(model.SerializeToString())
+
+
+def _is_tiny(port: Port) -> bool:
+    return not port.shape or (port.dtype == "int64" and math.prod(port.shape) <= _TINY)
 
 
 @functools.lru_cache(maxsize=None)

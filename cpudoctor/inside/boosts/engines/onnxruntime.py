@@ -52,9 +52,7 @@ class OnnxRuntime(Engine):
         self, graph: Graph, variant: Variant, keep: Keep, stage: Program, fixed: dict[str, Any]
     ) -> Compute:
         ort, exact = self.load(), variant.precision == FLOAT32
-        # Without VNNI, an x86 CPU adds pairs of products in 16 bits, which full weights overflow.
-        saturates = self._isa.get("avx2") and not self._isa.get("vnni")
-        weights = _Weights(graph, variant, keep, 63 if saturates else 127)
+        weights = _Weights(graph, variant, keep, self.levels)
         weights.tensors.update(fixed)
         model = onnx_model.serialized(_with_exact_sigmoids(stage), weights)
         options = ort.SessionOptions()

@@ -12,7 +12,7 @@ import torch
 
 from ....core.failures import reraise_foreign
 from ....core.plan.inference import BF16, FLOAT32, INT8
-from . import onnx_model
+from . import convolutions, onnx_model
 from .base import Engine, Keep, Runner, Variant
 from .graph import Graph
 from .lowering.program import HALVES, TYPES, Node, Program, type_name
@@ -29,6 +29,7 @@ _REPORTER = "openvino_telemetry"
 class OpenVino(Engine):
     # Without the second, TBB binds to glibc's malloc, and aborts beside a preloaded allocator.
     switches = ("OPENVINO_TELEMETRY_OPTOUT", "TBB_ENABLE_SANITIZERS")
+    quantizes_convolutions = True
 
     def load(self) -> Any:
         if self.name in sys.modules:
@@ -50,7 +51,9 @@ class OpenVino(Engine):
         return [variant for variant in every if variant.precision in precisions]
 
     def prepare(self, graph: Graph, variant: Variant, keep: Keep) -> Runner:
-        return runner(graph, functools.partial(self._compile, graph, variant, keep))
+        run = runner(graph, functools.partial(self._compile, graph, variant, keep))
+        has_fixed_scales = variant.precision == INT8 and convolutions.positions(graph)
+        return convolutions.for_like_inputs(graph, run) if has_fixed_scales else run
 
     def _compile(
         self, graph: Graph, variant: Variant, keep: Keep, stage: Program, fixed: dict[str, Any]
@@ -61,7 +64,7 @@ class OpenVino(Engine):
         def wrapped(tensor: torch.Tensor, dtype: str) -> Any:
             return ov.Tensor(as_bytes(tensor), ov.Shape(list(tensor.shape)), types[dtype])
 
-        core, weights = _core(ov), _Weights(graph, variant, keep)
+        core, weights = _core(ov), _Weights(graph, variant, keep, self.levels)
         weights.tensors.update(fixed)
         model = core.read_model(onnx_model.serialized(stage, weights, as_inputs=True))
         for parameter in model.get_parameters():
@@ -183,9 +186,17 @@ def _is_half(variant: Variant) -> bool:
 
 
 class _Weights(Weights):
-    def __init__(self, graph: Graph, variant: Variant, keep: Keep) -> None:
+    def __init__(self, graph: Graph, variant: Variant, keep: Keep, levels: int) -> None:
         super().__init__(graph, variant)
-        self._keep = keep
+        self._keep, self._levels = keep, levels
+        self._kernels = convolutions.weight_names(graph) if variant.precision == INT8 else {}
+
+    def spelt_out(self, node: Node) -> list[Node]:
+        at = self._kernels.get(node.inputs[1], -1) if node.op == "Conv" else -1
+        layer = (self.graph.layers or {}).get(at)
+        if not (layer and layer.means) or at in self.variant.spared:
+            return super().spelt_out(node)
+        return convolutions.in_8_bits(self, node, at, self._levels)
 
     def linear(self, node: Node) -> list[Node]:
         """Writes an int8 layer in the pattern that OpenVINO takes for a layer with compressed

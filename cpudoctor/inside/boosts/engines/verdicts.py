@@ -88,9 +88,9 @@ def _progress(variant: Variant, errors: Any) -> tuple[Any, ...]:
 
 
 def _row(layer: Layer) -> list[Any]:
-    return [base64.b64encode(array.array("f", layer.smoothing.tolist())).decode(), layer.noise]
+    return [base64.b64encode(array.array("f", layer.smoothing.tolist())).decode(), *layer[1:]]
 
 
-def _layer(smoothing: str, noise: float) -> Layer:
+def _layer(smoothing: str, *rest: Any) -> Layer:
     values = bytearray(base64.b64decode(smoothing))
-    return Layer(torch.frombuffer(values, dtype=torch.float32), noise)
+    return Layer(torch.frombuffer(values, dtype=torch.float32), *rest)

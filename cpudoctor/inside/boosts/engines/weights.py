@@ -1,4 +1,4 @@
-"""The tensors that an ONNX model needs, as each engine spells out the linear layers."""
+"""The tensors that an ONNX model needs, as each engine spells out the layers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ....core.plan.inference import INT8
 from ..weights.file_pages import give_back_file_pages
 from .base import Variant
 from .graph import Graph
-from .lowering.program import Node, Port, type_name
+from .lowering.program import LINEAR, Node, Port, type_name
 
 # A smaller layer gains nothing in 8 bits, and is often the classifier, where an error shows most.
 MIN_WEIGHT = 1 << 15
@@ -28,6 +28,9 @@ class Weights:
         self.graph, self.variant = graph, variant
         self._ports = {port.name: port for port in graph.program.weights}
         self.tensors: dict[str, Any] = {}
+
+    def spelt_out(self, node: Node) -> list[Node]:
+        return self.linear(node) if node.op == LINEAR else [node]
 
     def linear(self, node: Node) -> list[Node]:
         """The engine's own operators for a Linear node. It adds what they need to `tensors`."""
