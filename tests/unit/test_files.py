@@ -85,7 +85,8 @@ def test_a_format_1_report_opens_whole(cli, name):
         has_merged = id != finding["id"] and finding["status"] == "ok"
         assert (id, finding["status"]) in verdicts or (has_merged and (id, "info") in verdicts)
     # The plan is worked out afresh, by today's rules.
-    assert replayed["plan"]["env"].keys() == saved["plan"]["env"].keys()
+    # The plan is made anew for the saved machine, and today's sets this only where it is needed.
+    assert {*replayed["plan"]["env"], "MKL_DYNAMIC"} == saved["plan"]["env"].keys()
     assert replayed["plan"]["threads"] == saved["plan"]["threads"]
 
 

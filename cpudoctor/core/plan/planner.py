@@ -117,10 +117,12 @@ def make_plan(
     draft.put("MKL_NUM_THREADS", None, "it would override OMP_NUM_THREADS, also one set later")
     if "MKL_DOMAIN_NUM_THREADS" in own:
         draft.put("MKL_DOMAIN_NUM_THREADS", None, "it would override OMP_NUM_THREADS")
-    for name, why in (
-        ("OMP_DYNAMIC", "keep the thread count steady under load"),
-        ("MKL_DYNAMIC", "let MKL run the thread count as given"),
-    ):
+    fixed = {"OMP_DYNAMIC": "keep the thread count steady under load"}
+    # Only where MKL would lower the count: left to itself, it divides some matmuls better.
+    cores = None if setting.machine.performance_cores else setting.machine.allowed_cores
+    if not (number and cores and number <= cores):
+        fixed["MKL_DYNAMIC"] = "let MKL run the thread count as given"
+    for name, why in fixed.items():
         draft.put(name, "FALSE", why, ours=own.get(name) != "FALSE")
     for name, (value, why) in settle(setting).items():
         if name not in draft.env:

@@ -22,7 +22,7 @@ def script_for(write, monkeypatch):
 
 def test_with_ray_a_count_that_torch_takes_anyway_is_left_out(machine, script_for):
     plan, warning = script_for(machine())
-    assert (plan.env["OMP_NUM_THREADS"], plan.env["MKL_DYNAMIC"], warning) == (None, None, None)
+    assert (plan.env["OMP_NUM_THREADS"], plan.env.get("MKL_DYNAMIC"), warning) == (None, None, None)
     assert "OMP_NUM_THREADS" not in plan.env["CPUDOCTOR_SET"]
 
 

@@ -22,9 +22,13 @@ def test_the_default_plan(machine):
         "OMP_NUM_THREADS": "6",
         "MKL_NUM_THREADS": None,
         "OMP_DYNAMIC": "FALSE",
-        "MKL_DYNAMIC": "FALSE",
         **dict(zip(MALLOC, map(str, (32 << 20, 2 * GIB, 64 << 20)), strict=True)),
     }
+
+
+def test_mkl_may_keep_its_own_ways_unless_it_would_lower_the_count(machine):
+    plans = (machine().plan("--threads", count)["env"] for count in ("6", "7"))
+    assert [env.get("MKL_DYNAMIC") for env in plans] == [None, "FALSE"]
 
 
 @pytest.mark.parametrize(
