@@ -74,7 +74,8 @@ class Entry:
         # Runs the graph. Until it is set, a call only shows the graph's inputs.
         self.tuner: Any = None
         self.definitions: Definitions | None = None
-        self.frame: Frame | NotPortable = NotPortable("this torch cannot store graphs")
+        # Or why it cannot be stored.
+        self.frame: Frame | str = "this torch cannot store graphs"
         # Weakly, since Dynamo keeps this function for good.
         this = weakref.ref(self)
 
@@ -103,8 +104,8 @@ class Entry:
 
     def require_frame(self) -> Frame:
         frame, self.frame = self.frame, {}
-        if isinstance(frame, NotPortable):
-            raise frame
+        if isinstance(frame, str):
+            raise NotPortable(frame)
         return frame
 
 
@@ -163,8 +164,8 @@ def trace(
     if inputs is None:
         raise Unsupported("torch.compile is switched off") if result is MISSED else Finished(result)
     if isinstance(entry.frame, dict) and not entry.bind(entry.frame, call):
-        entry.frame = NotPortable("its guards do not hold outside Dynamo")
-    if isinstance(entry.frame, NotPortable):
+        entry.frame = "its guards do not hold outside Dynamo"
+    if isinstance(entry.frame, str):
         if not is_awaited:
             raise MustWait
         try:
@@ -229,7 +230,7 @@ class _Tracer:
         except Exception as error:
             reraise_foreign(error)
             is_known = isinstance(error, (NotPortable, Unguarded))
-            self.entry.frame = NotPortable(str(error) if is_known else f"of {error!r:.120}")
+            self.entry.frame = str(error) if is_known else f"of {error!r:.120}"
         if not self._is_awaited:
             raise _Traced
         return built

@@ -56,8 +56,12 @@ class Recorder:
         self._sources: dict[int, Any] = {}
 
     def look(self, source: Any, value: Any) -> None:
-        self.seen[id(kept(value))] = kept(value)
-        self._sources.setdefault(id(kept(value)), source)
+        one = kept(value)
+        if type(one) is types.ModuleType:
+            # Its guards read the first module that Dynamo has known by that name.
+            one = self._globals.get(getattr(source, "global_name", ""), one)
+        self.seen[id(one)] = one
+        self._sources.setdefault(id(one), source)
         self.guards.look(source, value)
 
     def frame(self, output: Any, bytecode: types.CodeType, traced: list[Any]) -> Frame:

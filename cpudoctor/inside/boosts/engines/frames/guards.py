@@ -24,7 +24,7 @@ FILE = "<_cpudoctor guards>"
 _OF_THE_THREAD = (
     *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "FSDP_TRAINING_STATE"),
     *("TORCH_FUNCTION_STATE", "DEFAULT_DEVICE", "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH"),
-    "AUTOGRAD_SAVED_TENSORS_HOOKS",
+    *("AUTOGRAD_SAVED_TENSORS_HOOKS", "NO_TANGENT_MATCH"),
 )
 _IDENTITIES = ("ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH")
 _VALUES = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
@@ -63,7 +63,8 @@ class Guards:
         self._names = names
         # Dynamo may have read a value long before it looks at it, so the source is not read anew.
         self._values: dict[str, Any] = {}
-        self._tests: dict[int, tuple[Any, list[_Test] | NotPortable]] = {}
+        # Or why there are none. An exception would keep the trace, which refers to the weights.
+        self._tests: dict[int, tuple[Any, list[_Test] | str]] = {}
         self._lines: list[str] = []
         self._variables: dict[str, str] = {}
         self._constants: dict[Any, tuple[str, str, str, bool]] = {}
@@ -77,15 +78,15 @@ class Guards:
             self._tests[id(guard)] = guard, self._translate(guard)
         except Exception as error:
             reraise_foreign(error)
-            known = error if isinstance(error, NotPortable) else None
-            self._tests[id(guard)] = guard, NotPortable(known or f"a guard is new ({error!r:.80})")
+            known = isinstance(error, NotPortable) and str(error)
+            self._tests[id(guard)] = guard, known or f"a guard is new ({error!r:.80})"
 
     def _value(self, name: str) -> Any:
         return self._values[name] if name in self._values else eval(name, self._names)
 
     def _translate(self, guard: Any) -> list[_Test]:
         kind, named = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
-        if kind in (*_OF_THE_THREAD, "SHAPE_ENV", "DUPLICATE_INPUT"):
+        if kind in (*_OF_THE_THREAD, "SHAPE_ENV", "DUPLICATE_INPUT", "FX_ANNOTATION"):
             return []
         if kind in _MEMBERSHIPS:
             key = named["attr"] if "attr" in named else named["key"]
@@ -128,8 +129,8 @@ class Guards:
             if id(guard) not in self._tests:
                 self.add(guard)
             tests = self._tests[id(guard)][1]
-            if isinstance(tests, NotPortable):
-                raise tests
+            if isinstance(tests, str):
+                raise NotPortable(tests)
             for test in tests:
                 self._write(source, test)
             if kind == "SHAPE_ENV":
@@ -223,7 +224,7 @@ def _keys(value: Any) -> _Test:
 
 
 def _literal(value: Any) -> str:
-    if type(value) not in (str, int, bool, type(None)):
+    if type(value) not in (str, bytes, int, bool, type(None)):
         raise NotPortable(f"it looks up a {type(value).__name__}")
     return repr(value).replace("{", "{{").replace("}", "}}")
 

@@ -18,6 +18,8 @@ from .sizes import settled
 _MAX_CONSTANT = 1 << 16
 # Operators that see memory and not values, or that write to a buffer without saying so.
 _NOT_FOR_THE_HOST = ("strided", "empty", "batch_norm", "resize", "storage")
+# torch's decomposition gives the attention weights in place of the log-sum-exp.
+_MISDECOMPOSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 class _Tensor:
@@ -84,7 +86,9 @@ class Tracer:
             result = FUSED.get(name, func.decompose)(*arguments, **keywords)
         if result is not NotImplemented:
             return result
-        decomposition = None if prefix else private.decompositions.get(func)
+        decomposition = (
+            None if prefix or name == _MISDECOMPOSED else private.decompositions.get(func)
+        )
         if decomposition:
             suits_host = is_plain and self._suits_host(func)
             if bare in DECOMPOSED or not suits_host:

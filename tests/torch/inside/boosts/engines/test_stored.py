@@ -18,6 +18,7 @@ from cpudoctor.core.plan.inference import Inference
 from cpudoctor.inside.boosts.engines import reference, stored
 from cpudoctor.inside.boosts.engines.autotune import GraphTuner
 from cpudoctor.inside.boosts.engines.backend import Backend
+from cpudoctor.inside.boosts.engines.frames import guards
 from cpudoctor.inside.boosts.engines.lowering.tracer import Tracer
 from cpudoctor.inside.boosts.outcomes import outcomes
 from cpudoctor.inside.tap.torch_compat import private
@@ -272,6 +273,24 @@ def test_a_torch_that_cannot_store_graphs_says_so(monkeypatch):
     monkeypatch.setattr(private, "tensor_guards", None)
     assert [start(net()), start(net())] == [False, False]
     assert graphs()[-1]["not_stored"] == "this torch cannot store graphs"
+
+
+def test_a_guard_of_a_new_kind_leaves_the_graph_to_dynamos_own_and_the_weights_free(monkeypatch):
+    monkeypatch.setattr(guards.Guards, "_translate", None)
+    plain, model = pair(net()())
+    gc.disable()
+    try:
+        agree(plain, model, X)
+        counts = list(map(weakref.getweakrefcount, model.parameters()))
+    finally:
+        gc.enable()
+    assert not any(counts) and "a guard is new" in graphs()[-1]["not_stored"]
+
+
+def test_a_graph_that_looks_up_bytes_as_os_environ_does_is_stored():
+    make = net(lambda self, x: self.body(x) * (2 if b"KEY" in self.table else 1))
+    with_table = lambda: (model := make(), setattr(model, "table", {}))[0]  # noqa: E731
+    assert [start(with_table), start(with_table)] == [False, True]
 
 
 def test_the_parts_of_a_model_start_warm_too(boosts):
