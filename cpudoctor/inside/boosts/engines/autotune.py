@@ -259,7 +259,9 @@ class GraphTuner:
             return self._clock.time(candidate.variant.name, lambda: self._serve(candidate, inputs))
 
         outputs, seconds = run()
-        return run() if seconds < _SHORT else (outputs, seconds)
+        # A second run would spare the engine its work on new shapes, which each token has.
+        is_new = bool(self.graph.program and self.graph.program.extends_a_cache)
+        return run() if seconds < _SHORT and not is_new else (outputs, seconds)
 
     def _against_torch(self, best: Candidate, inputs: Sequence[Any]) -> NoReturn:
         def report(ours: float, theirs: float) -> None:
@@ -283,7 +285,9 @@ class GraphTuner:
         timings.seconds += ours
         # An engine's first whole call may be slow for once.
         if len(timings.ratios) > 1 and timings.is_decided:
-            if timings.ratio * (1 + _COPY * _copies(best, self.graph)) >= MARGIN:
+            # The other boosts' copies go if the engine wins.
+            freed = self._context.store.size_of(self.graph.weights.values(), unless=self._owner)
+            if timings.ratio * (1 + _COPY * _copies(best, self.graph, freed)) >= MARGIN:
                 self.reserve = []
                 self._drop(best, _SLOWER if timings.ratio >= MARGIN else _TOO_LARGE)
                 return
@@ -360,5 +364,5 @@ class GraphTuner:
         self._changed(self)
 
 
-def _copies(candidate: Candidate, graph: Graph) -> float:
-    return min(3, (candidate.memory or 0) / max(graph.size, _SMALL_MODEL))
+def _copies(candidate: Candidate, graph: Graph, freed: int = 0) -> float:
+    return min(3, max(0, (candidate.memory or 0) - freed) / max(graph.size, _SMALL_MODEL))

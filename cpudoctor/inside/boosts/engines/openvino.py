@@ -91,7 +91,7 @@ class OpenVino(Engine):
             "INFERENCE_NUM_THREADS": graph.threads,
             "NUM_STREAMS": 1,
         }
-        if _extends_a_cache(stage):
+        if stage.extends_a_cache:
             # Each token has new shapes, and 5,000 kernels for past ones would cut up the heap.
             settings["CPU_RUNTIME_CACHE_CAPACITY"] = 32
         compiled = core.compile_model(model, "CPU", settings)
@@ -156,12 +156,6 @@ def _core(ov: Any) -> Any:
     core = ov.Core()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(core))
     return core
-
-
-def _extends_a_cache(stage: Program) -> bool:
-    varying = {port.name for port in stage.inputs if str in map(type, port.shape)}
-    varying.update([n.outputs[0] for n in stage.nodes if n.op == "Cast" and n.inputs[0] in varying])
-    return any(node.op == "Concat" and node.inputs[0] in varying for node in stage.nodes)
 
 
 def _keep_weights_narrow(ov: Any, model: Any) -> None:

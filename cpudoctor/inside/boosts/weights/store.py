@@ -80,10 +80,12 @@ class Store:
 
     def forget(self, weights: Iterable[torch.Tensor], unless: Any) -> None:
         """Drops the copies of these weights, but for those of one owner."""
-        addresses = {weight.data_ptr() for weight in weights}
-        for copies, key, copy in self._all():
-            if copy.stamp[0][1] in addresses and copies is not self._copies.get(unless):
-                copies.pop(key, None)
+        for copies, key, _ in self._of(weights, unless):
+            copies.pop(key, None)
+
+    def size_of(self, weights: Iterable[torch.Tensor], unless: Any) -> int:
+        """The bytes that `forget` would free."""
+        return sum(copy.size for _, _, copy in self._of(weights, unless))
 
     def require_room(self, size: int) -> None:
         held, headroom = self.size, read_ram(self._host or Host()).headroom
@@ -108,6 +110,10 @@ class Store:
             self.made += 1
         copies[key] = copy
         return copy
+
+    def _of(self, weights: Iterable[torch.Tensor], unless: Any) -> list[tuple[Any, Any, _Copy]]:
+        addresses, own = {weight.data_ptr() for weight in weights}, self._copies.get(unless)
+        return [row for row in self._all() if row[2].stamp[0][1] in addresses and row[0] is not own]
 
     def _all(self) -> list[tuple[dict[Hashable, _Copy], Hashable, _Copy]]:
         tables = self._copies.values()

@@ -73,6 +73,14 @@ class Program(NamedTuple):
     watched: list[str]
     symbols: list[str]
 
+    @property
+    def extends_a_cache(self) -> bool:
+        """Whether it adds to an input of varying size, so that each call has new shapes."""
+        varying = {port.name for port in self.inputs if str in map(type, port.shape)}
+        casts = [node for node in self.nodes if node.op == "Cast" and node.inputs[0] in varying]
+        varying.update(node.outputs[0] for node in casts)
+        return any(node.op == "Concat" and node.inputs[0] in varying for node in self.nodes)
+
     @classmethod
     def from_json(cls, parts: list[Any]) -> Program:
         kinds: Any = (Port, Port, Constant, Node, Port, Port)

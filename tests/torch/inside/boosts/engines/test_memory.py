@@ -131,6 +131,19 @@ def test_a_small_gain_is_not_worth_a_copy(boosts, monkeypatch):
     assert "worth its copy of the weights" in said()
 
 
+def test_a_copy_is_not_held_against_an_engine_if_it_replaces_another_boosts(boosts, monkeypatch):
+    boosts.clock.seconds["onnxruntime float32"] = 0.9 * boosts.clock.seconds[None]
+    monkeypatch.setattr(autotune, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(
+        background.Candidate, "memory", property(lambda _: 2048, lambda *_: None), False
+    )
+    plain, model = pair(Net())
+    for weight in (model.body[0].weight, model.body[2].weight):
+        boosts.store.copy(model, id(weight), "packed", [weight], weight.clone)
+    agree(plain, model, torch.randn(3, 16), calls=12)
+    assert running() and not boosts.store.size
+
+
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_engine_gives_only_the_new_rows_of_a_half_precision_cache(monkeypatch, engine, dtype):
