@@ -60,7 +60,7 @@ def measure(name: str, engine: str, env: dict[str, str], cache: str) -> dict[str
     }
     precisions = {ARMS[2]: [], **({ARMS[3]: ["--precision", "int8"]} if name == "chat" else {})}
     for arm, more in precisions.items():
-        budget = "90" if name in ("chat", "classify") else "50"
+        budget = "120" if name in ("chat", "classify") else "50"
         whole([DOCTOR, "tune", *flags, *more, "--budget", budget, "--", *script], env, cache)
         trials[arm] = partial(whole, [DOCTOR, "run", *flags, *more, "--", *script], env, cache)
     runs = interleave(trials, OPTIONS.rounds, warm_up=0)
