@@ -100,14 +100,19 @@ def _onednn_linear(torch: Any) -> Any:
     return torch.ops.mkldnn._linear_pointwise.default
 
 
+def _lasting_library(torch: Any, namespace: str) -> Any:
+    """Not torch.library's, which is destroyed at exit while a daemon thread may be in a kernel."""
+    library = torch._C._dispatch_library("IMPL", namespace, "", __file__, 0)
+    ctypes = import_aside("ctypes")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
+
+
 def _add_kernel(torch: Any) -> Callable[[str, Any, Any], None]:
     """Registers an operator's kernel for a dispatch key. The kernel is given the call's keys."""
     if not hasattr(torch.ops.aten.mm.default, "redispatch"):
         raise AttributeError("redispatch")
-    # Not torch.library's, which is destroyed at exit while a daemon thread may be in the kernel.
-    library = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
-    ctypes = import_aside("ctypes")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    library = _lasting_library(torch, "aten")
     return lambda name, key, kernel: library.impl(name, key, kernel, True)
 
 
@@ -120,12 +125,7 @@ def _spare_key(torch: Any) -> tuple[Any, Any, Any]:
         raise AttributeError("a spare dispatch key")
     # Another copy of this package may have come first.
     if not native._dispatch_has_backend_fallback(key):
-        library, ctypes = (
-            native._dispatch_library("IMPL", "_", "", __file__, 0),
-            import_aside("ctypes"),
-        )
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-        library.fallback(key, torch.library.fallthrough_kernel, False)
+        _lasting_library(torch, "_").fallback(key, torch.library.fallthrough_kernel, False)
     plain = native.DispatchKeySet(keys.CPU)
     for name in ("AutogradCPU", "ADInplaceOrView", "BackendSelect"):
         plain = plain.add(getattr(keys, name))
