@@ -1,5 +1,6 @@
 import functools
 import io
+import operator
 import os
 import signal
 import subprocess
@@ -27,7 +28,8 @@ def default_signals():
     for name in ("SIGHUP", "SIGINT", "SIGQUIT"):
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+            # A builtin that does nothing, since a Python function would count as the user's.
+            signal.signal(number, operator.is_)
 
 
 @pytest.fixture(autouse=True)

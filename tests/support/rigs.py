@@ -26,7 +26,9 @@ SLOW = (
 
 
 def missing(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing; see .ci/rigs")
+    # CI's first run comes before the rigs are installed. Its second takes what that one skipped.
+    is_due = os.environ.get("CI") and not os.environ.get("CPUDOCTOR_TEST_WITHOUT_RIGS")
+    (pytest.fail if is_due else pytest.skip)(f"{what} is missing; see .ci/rigs")
 
 
 def once():
