@@ -45,7 +45,7 @@ def net_effect(case: Case) -> Iterator[Finding]:
     if not (run and figures) or (run.exit_status is None and not run.signal):
         return
     gained = sum(one["gained_seconds"] for one in figures)
-    summary = f"over the whole run, engines {'saved' if gained > 0 else 'cost'} "
+    summary = f"over the whole run, engines {'saved' if gained > 0 else 'cost'} about "
     summary += duration(abs(gained))
     before = min(filter(None, (one["peak_before"] for one in figures)), default=None)
     if before and run.peak_memory and run.accounted_processes == 1:

@@ -24,7 +24,8 @@ def test_a_gain_has_the_rise_of_the_peak():
     found = findings(3.5)
     net = found["run.engine-net"]
     assert (
-        net.status == "info" and "saved 3.5 s, and the peak memory rose by 400 MiB" in net.summary
+        net.status == "info"
+        and "saved about 3.5 s, and the peak memory rose by 400 MiB" in net.summary
     )
 
 
@@ -39,7 +40,7 @@ def test_a_gain_has_the_rise_of_the_peak():
 )
 def test_a_loss_is_a_warning_that_says_what_to_do(changes, fix):
     net = findings(-4, **changes)["run.engine-net"]
-    assert net.status == "warn" and "cost 4 s" in net.summary and fix in net.fix
+    assert net.status == "warn" and "cost about 4 s" in net.summary and fix in net.fix
 
 
 def test_a_small_loss_is_no_warning_and_nothing_is_said_before_the_end():
