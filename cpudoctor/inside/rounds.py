@@ -8,6 +8,7 @@ import os
 import time
 import traceback
 
+from ..core.machine.usage import give_memory_back, highest_resident_memory, resident_memory
 from .boosts.start import booster
 from .boosts.tuning_budget import tuning_budget
 from .contention import Contention
@@ -29,10 +30,12 @@ class Rounds(Stopwatch):
         super().__init__(task, folder)
         self._switches, self._recording = Switches(), Recording(str(task.calls))
         self._unfollow = tap().follow(self._recording)
+        self._own_peak = 0
 
     def start_timing(self) -> None:
         super().start_timing()
-        self._recording.is_on = True
+        # The recorded calls can outweigh the program, as each has a copy of its KV cache.
+        self._own_peak, self._recording.is_on = highest_resident_memory() or 0, True
 
     def finish(self) -> None:
         """Serves orders and never returns, since the replays may change the model's state."""
@@ -69,11 +72,17 @@ class Rounds(Stopwatch):
         self._switches.set(order.setting)
         if not order.warms_up:
             return self._timing(self._time())
+        before = _in_use() if order.setting.boosts else 0
         began = time.perf_counter()
         seconds, results = self._warm_up_boosts()
         set_up = time.perf_counter() - began - seconds
         error = relative_error(results, expected) if expected else None
-        return self._timing(seconds)._replace(setup_seconds=set_up, error=error)
+        del results
+        peak = self._own_peak
+        if before:
+            peak += max(0, _in_use() - before)
+            self._replay()  # takes the freed pages again, which no timed round should pay for
+        return self._timing(seconds)._replace(setup_seconds=set_up, error=error, peak_memory=peak)
 
     def _timing(self, seconds: float = 0) -> Timing:
         timing = self.timing(True, self._switches.outcomes)
@@ -98,3 +107,8 @@ class Rounds(Stopwatch):
         while time.perf_counter() - began < _MIN_ROUND_SECONDS:
             times.append(self._replay()[0])
         return sum(times) / len(times)
+
+
+def _in_use() -> int:
+    give_memory_back()
+    return resident_memory() or 0

@@ -56,7 +56,6 @@ class Timing(NamedTuple):
     # Spent on choosing kernels and preparing engines, and left out of the steps.
     setup_seconds: float | None = None
     # From a worker: the order that this answers, a replayed step's time, and the results' error.
-    pid: int = 0
     round: int | None = None
     replay_seconds: float = 0
     error: float | None = None
@@ -97,7 +96,7 @@ def report(folder: str, timing: Timing) -> None:
 
 def answer(folder: str, number: int, timing: Timing) -> Order:
     """Reports on the round with this number, and waits for the next order. The first is 1."""
-    report(folder, timing._replace(pid=os.getpid(), round=number))
+    report(folder, timing._replace(round=number))
     path = _order_file(folder, number + 1)
     for _ in range(_MAX_PAUSES):
         if os.path.exists(path):

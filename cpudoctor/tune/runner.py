@@ -98,7 +98,7 @@ class Runner:
         trial = timed(setup, found[0], statistics.fmean(cost or 0 for cost in costs), trial.seconds)
         peak = max(endings[0].peak_memory, found[0].peak_memory) or None
         stepping = sum(bool(timing.seconds) for each in timings for timing in each)
-        return replace(trial, peak_memory=peak, memory=peak, processes=stepping)
+        return replace(trial, peak_memory=peak, processes=stepping)
 
     prepare = measure
 

@@ -139,7 +139,7 @@ class Search:
         history, label = self._history, change.label
         best, candidate = history.best, change.apply(history.best)
         first = self._prepare(candidate, label)
-        row = Comparison(label, "dropped", error=first.error, memory=first.memory)
+        row = Comparison(label, "dropped", error=first.error, memory=first.peak_memory)
         row = replace(row, setup_seconds=first.setup_seconds, engines=first.engines)
         if change.is_void(first):
             reason = "it did not apply, or torch was as fast"

@@ -59,7 +59,7 @@ def document(
 
 
 def _peak(history: History, setup: Setup) -> int | None:
-    # Before the confirmation, a worker holds the copies of weights of several setups.
+    # Before the confirmation, a setup may reuse memory that another has left in its worker.
     runs = [run for pair in history.pairs for run in pair if run.setup == setup]
     return max((run.peak_memory or 0 for run in runs or history.samples(setup)), default=0) or None
 
@@ -138,7 +138,7 @@ def _verdict(history: History, measures: str | None) -> str:
     if measures != "metric":
         facts.append(f"{_MEASURES[measures or 'whole']} {duration(before)} -> {duration(after)}")
     if (old := _peak(history, BASELINE)) and (new := _peak(history, history.best)):
-        facts.append(f"peak memory {size(old)} -> {size(new)}")
+        facts.append(f"peak memory {'about ' * history.replays}{size(old)} -> {size(new)}")
     if result.verdict == "inconclusive":
         facts.append("a larger --budget would give a more precise result")
     return "\n".join(filter(None, [line, "; ".join(facts)]))

@@ -91,6 +91,7 @@ class Trial:
     failure: str | None = None
     # The whole run, with starting and loading.
     seconds: float = 0
+    # In a round, the program's peak before its calls were recorded, plus what the setup added.
     peak_memory: int | None = None
     page_faults: int | None = None
     # Shares of the time: in the run queue, and taken by the hypervisor.
@@ -106,8 +107,6 @@ class Trial:
     in_model: float = 0
     # Against plain torch on the same calls, where they are replayed.
     error: float | None = None
-    # A run's peak, or a worker's resident memory with only this setup prepared.
-    memory: int | None = None
     setup_seconds: float | None = None
     engines: tuple[str, ...] = ()
 

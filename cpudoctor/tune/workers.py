@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import psutil
-
 from cpudoctor.inside.timing import Order, Setting, Task, Timing, send_order
 from cpudoctor.launch.inbox import open_inbox
 from cpudoctor.tune import copies
@@ -48,8 +46,6 @@ class _Worker:
             stack.callback(self._copy.end)
             self.close = stack.pop_all().close
         self._round, self.threads = 0, threads
-        # Its resident memory before any setup was prepared, and now.
-        self.bare = self.resident = 0
         self.prepared: dict[Setup, Trial] = {}
 
     def send(self, order: Order) -> None:
@@ -66,8 +62,6 @@ class _Worker:
 
         starved = copies.wait([self._copy], deadline, tick, lambda: bool(answers()))
         for timing in answers():
-            with contextlib.suppress(psutil.Error):
-                self.resident = psutil.Process(timing.pid).memory_info().rss
             # Spinning threads and data loaders would run in another worker's round.
             self._copy.suspend(True)
             return timing
@@ -115,13 +109,12 @@ class WorkerPool:
                 if setup.boosts:
                     # An engine that lacked memory because of our own copies would lose unfairly.
                     self._require_room(_ROOM_TO_GROW)
-                before, trial = worker.resident, self._round(worker, setup, True, receive)
-                memory = worker.bare + max(0, worker.resident - before)
-                worker.prepared[setup] = replace(trial, memory=memory or None)
+                worker.prepared[setup] = self._round(worker, setup, True, receive)
             first = worker.prepared[setup]
             if not is_timed:
                 return first
-            return replace(self._round(worker, setup, False, receive), error=first.error)
+            trial = self._round(worker, setup, False, receive)
+            return replace(trial, error=first.error, peak_memory=first.peak_memory)
         except _Ended as ended:
             del self._workers[setup.process]
             why = failure(ended.ending, limit, left)
@@ -141,7 +134,6 @@ class WorkerPool:
         worker = _Worker(self._runner, setup, self._task, self._space.plan(setup).threads)
         workers[key] = worker
         receive(worker)
-        worker.bare = worker.resident
         return worker
 
     def _round(

@@ -93,3 +93,22 @@ def test_an_engine_is_prepared_once_and_only_acts_in_its_own_rounds(pool, tmp_pa
     assert ready.error < 1e-5
     rounds = [workers.measure(setup, "", 200) for setup in (Setup(), engine, Setup(), engine)]
     assert [round(trial.cost / 1000) for trial in rounds] == [1, 0, 1, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in KiB")
+def test_the_recorded_calls_do_not_count_as_the_programs_memory(pool):
+    workers = pool("""
+        import resource, torch
+        class Model(torch.nn.Linear):
+            def forward(self, x, cache):
+                return super().forward(x)
+        model, cache = Model(8, 8), torch.ones(100 << 20, dtype=torch.uint8)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(peak, file=open("peak", "w"), flush=True)
+        with torch.no_grad():
+            while True:
+                model(torch.ones(1, 8), cache)
+    """)
+    trial = workers.measure(Setup(), "", 200)
+    with open("peak") as file:
+        assert trial.peak_memory == pytest.approx(int(file.read()) << 10, abs=80 << 20)
