@@ -20,6 +20,6 @@ def call_engine(name: str, runner: Callable[[Sequence[Any]], Any], inputs: Seque
     return runner(inputs)
 
 
-def prepared_engines() -> list[str]:
-    """An engine's name for each variant of a graph that has been prepared so far."""
-    return shared("prepared engines", list)
+def engine_set_ups() -> list[str]:
+    """An engine's name for each time that preparing a graph has begun, or has ended."""
+    return shared("engine set-ups", list)

@@ -36,9 +36,10 @@ class Watched:
 def watch(doctor, write, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
-    def run(source, *arguments, command="run", before=()):
+    def run(source, *arguments, command="run", before=(), options=()):
         path = write("job.py", HEAD + source)
-        words = [command, "--report", "r.json", "--", *before, sys.executable, path, *arguments]
+        words = [command, *options, "--report", "r.json", "--", *before, sys.executable, path]
+        words += arguments
         done = subprocess.run(
             [sys.executable, "-m", "cpudoctor", *map(str, words)], capture_output=True, text=True
         )
@@ -203,6 +204,34 @@ def test_a_job_that_ends_well_is_told_which_batch_fits(watch, tmp_path):
     summary = watch(BATCH, 12).finding("run.batch-size")["summary"]
     rows = int(re.search(r"of about (\d+)", summary)[1])
     assert fits(tmp_path, rows) and not fits(tmp_path, int(rows / 0.7) + 1)
+
+
+# On its clock an engine is fastest, and then packed weights.
+LARGE_WEIGHTS = """
+import threading
+state = next(value for name, value in vars(sys).items() if name.startswith("_cpudoctor_shared"))
+seconds = lambda name: 1 if "onnxruntime" in name else 3 if "prepacked" in name else 9
+state["tuning_budget"].clock.time = lambda kernel, work: (work(), seconds(kernel or ""))
+state["tuning_budget"].covers = lambda seconds: True
+model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12))).eval()
+with torch.no_grad():
+    for _ in range(40):
+        model(torch.ones(8, 2048))
+        [thread.join() for thread in threading.enumerate() if thread.name == "cpudoctor"]
+"""
+
+
+def test_copies_of_weights_are_not_taken_for_a_batch(watch):
+    found = watch(LARGE_WEIGHTS, options=("--boost", "--frozen-weights"))
+    kinds = found.account["peak_by_kind"]
+    assert kinds["weights"] / MIB > 1.7 * 192 and kinds["activations"] / MIB < 64, found.text
+
+
+def test_with_an_engine_the_batchs_memory_is_unknown(watch):
+    pytest.importorskip("onnxruntime")
+    found = watch(LARGE_WEIGHTS, options=("--engine", "onnxruntime"))
+    assert " ran in onnxruntime" in found.finding("run.engine")["summary"]
+    assert found.account["peak_by_kind"]["activations"] is found.account["batch"] is None
 
 
 def test_a_job_that_is_killed_has_told_where_it_grew(watch):

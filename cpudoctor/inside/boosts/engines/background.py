@@ -15,7 +15,7 @@ import torch
 
 from ....core.failures import reraise_foreign, suppress_ours, swallow
 from ....core.machine.usage import anonymous_memory, give_memory_back
-from ...engine_calls import prepared_engines
+from ...engine_calls import engine_set_ups
 from ...weak import ByIdentity
 from .. import outcomes as why
 from ..context import Context
@@ -145,6 +145,7 @@ class BackgroundCompiler:
     def _prepare(self, engine: Engine, graph: Graph, owner: Any, candidate: Candidate) -> None:
         give_memory_back()
         store, began, before = self._context.store, time.perf_counter(), None
+        engine_set_ups().append(engine.name)
 
         def keep(key: str, weight: torch.Tensor, make: Any) -> Any:
             return store.copy(owner, (key, weight.data_ptr()), id(candidate), [weight], make)
@@ -172,7 +173,7 @@ class BackgroundCompiler:
             after = anonymous_memory()
             candidate.memory = max(0, after - before) if after and before else None
             candidate.seconds, candidate.is_ready = time.perf_counter() - began, True
-            prepared_engines().append(engine.name)
+            engine_set_ups().append(engine.name)
             if self._thread is threading.current_thread():
                 self._thread = None
 

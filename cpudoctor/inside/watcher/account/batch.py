@@ -10,7 +10,9 @@ import torch
 
 from ....core.machine.usage import heap_use, resident_memory
 from ....core.stacks import Line
+from ...engine_calls import engine_set_ups
 from ..values import variables
+from .census import copies_of_weights
 
 # In copies of the largest activation. A loss's backward pass makes two. Before the forward pass has
 # ended, the logits and their logarithms are yet to come, and the program may drop the logits.
@@ -78,7 +80,8 @@ class Batches:
         """`activations` are those at the peak. `progress` is given for a step that may not end, and
         `asked` is the allocation that has failed in it."""
         step = self._largest
-        if step is None:
+        # An engine's memory does not show which part of it grows with the batch.
+        if step is None or (engine_set_ups() and not step.trains):
             return None
         if step.saved is not None:
             size = max(activations, step.saved + _IN_BACKWARD * step.largest)
@@ -98,7 +101,7 @@ class Batches:
 
 def _in_use() -> int:
     heap = heap_use()
-    return heap.used if heap else resident_memory() or 0
+    return (heap.used if heap else resident_memory() or 0) - copies_of_weights()
 
 
 def _progress(model: torch.nn.Module | None, frames: Iterable[FrameType]) -> float:

@@ -8,7 +8,9 @@ from typing import Any, Iterator
 import torch
 
 from ....core.failures import suppress_ours
+from ...boosts.start import booster
 from ...needs import fixed_needs
+from ...shared import is_shared
 from ...tap.calls import tap
 from ...tap.torch_compat import private
 from ...weak import forgetting
@@ -82,6 +84,11 @@ class Census:
             for state in list(dict.values(vars(optimizer).get("state") or {})):
                 for value in list(state.values()) if type(state) is dict else ():
                     yield OPTIMIZER, value
+
+
+def copies_of_weights() -> int:
+    """The bytes of those that boosts keep. They are made within a model's call."""
+    return int(booster().context.store.size) if is_shared("booster") else 0
 
 
 def _size(tensor: Any) -> int:

@@ -9,8 +9,8 @@ from ....catalog.watcher import FOR_A_STEP, FOR_OBJECTS, FOR_TENSORS, KINDS
 from ....core.growth import Growth
 from ....core.machine.usage import heap_use, highest_resident_memory, read_usage, resident_memory
 from ....core.stacks import Line
-from ...engine_calls import prepared_engines
-from .census import COUNTED, Census
+from ...engine_calls import engine_set_ups
+from .census import COUNTED, Census, copies_of_weights
 
 # Counting gets these seconds, and then this share of the time. The timeline may use only a part of
 # that, so that the peak finds some left.
@@ -38,6 +38,7 @@ class Memory:
         self._counted: dict[str, int] = dict.fromkeys(COUNTED, 0)
         # Only the thread that trains can count these, for each point of a step.
         self.gradients = 0
+        self._copies = 0
         self._unused: int | None = None
         self._pythons: int | None = None
         # The kinds at the peak, and the peak at which they were last counted.
@@ -48,7 +49,7 @@ class Memory:
         self._spacing = _FIRST_SPACING
         # Who held what after 4, 8, 16... steps.
         self._checkpoints: list[tuple[int, dict[Owner, int]]] = []
-        # The step from which those count, and how many engines had been prepared by then.
+        # The step from which those count, and how many engines had been set up by then.
         self._origin = self._engines = 0
 
     def read(self, owner: Owner, steps: int) -> int:
@@ -73,7 +74,7 @@ class Memory:
             growth.move_to(resident, owner)
             self._note(growth.peak > earlier or self.kinds is None, may_count=True)
         # An engine's set-up makes the peak rise too, so the warm-up begins anew.
-        engines = len(prepared_engines())
+        engines = len(engine_set_ups())
         if engines != self._engines:
             self._origin, self._engines, self._checkpoints = steps, engines, []
         steps -= self._origin
@@ -114,7 +115,7 @@ class Memory:
 
     def _count(self) -> None:
         began = thread_time()
-        self._counted, heap = self._census.sizes(), heap_use()
+        self._counted, self._copies, heap = self._census.sizes(), copies_of_weights(), heap_use()
         if heap:
             # At first, all that lies outside the used blocks is Python's own.
             self._pythons = max(0, heap.rest) if self._pythons is None else self._pythons
@@ -127,15 +128,18 @@ class Memory:
         for owner, size in held.items():
             purposes[owner.purpose] += size
         counted, left = {**self._counted, "gradients": self.gradients}, sum(purposes)
+        # What an engine keeps cannot be told from activations.
+        has_engine = bool(engine_set_ups())
+        copies = 0 if has_engine else self._copies
         # Weights in a mapped file are resident only once they have been read.
-        weights = min(counted["weights"], left - purposes[FOR_OBJECTS] // 2)
+        weights = min(counted["weights"] + copies, left - purposes[FOR_OBJECTS] // 2)
         wanted = {
             **counted,
             "weights": weights if purposes[FOR_A_STEP] else min(weights, purposes[FOR_TENSORS]),
             "other": purposes[FOR_OBJECTS],
             "allocator": self._unused,
             "other_tensors": max(0, purposes[FOR_TENSORS] - counted["weights"]),
-            "activations": left * bool(purposes[FOR_A_STEP]),
+            "activations": None if has_engine else left * bool(purposes[FOR_A_STEP]),
         }
         kinds: dict[str, int | None] = {}
         for name, amount in wanted.items():
