@@ -78,6 +78,8 @@ class Arm:
         command = [*prefix, *[sys.executable] * (prefix[:1] != [sys.executable]), script]
         self.has_engine, self.notes = "--engine" in prefix, tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._winners, self._news_at = [], (0.0, 0)
+        # A decoder earns its graph long after its encoder.
+        self._quiet_seconds = 20 if workload in GENERATING else 5
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.notes}
         self.process = subprocess.Popen(command, env=env, text=True, **pipes)
 
@@ -119,7 +121,8 @@ class Arm:
             self._winners, self._news_at = winners, (spent, rounds)
         # A part that runs once a round, such as an encoder, takes many rounds to earn its graph.
         patience = 1 if all(graph["settled"] for graph in graphs) else 2
-        return spent < self._news_at[0] + 5 * patience or rounds < self._news_at[1] + 10 * patience
+        seconds, count = spent - self._news_at[0], rounds - self._news_at[1]
+        return seconds < self._quiet_seconds * patience or count < 10 * patience
 
     def end(self) -> str:
         self.process.communicate()
