@@ -67,9 +67,11 @@ class Verdict:
             return False
         self._stored = _progress(best.variant, best.errors)
         is_new = not before or before[0] != best.variant
+        saves = 1 - 1 / (best.speedup or math.inf)
         if is_new:
-            pays_after = best.seconds / (1 - 1 / (best.speedup or math.inf))
-            _CACHE.store(self._anywhere, {"variant": best.variant, "pays_after": pays_after})
+            self._store_cost(best.variant, best.seconds / saves, is_warm=False)
+        elif tuner.is_from_store and not self._has_won:
+            self._store_cost(best.variant, tuner.seconds / saves, is_warm=True)
         if is_new and best.variant.precision == INT8:
             layers = (tuner.graph.layers or {}).items()
             _CACHE.store([self._here, "calibration"], [[at, *_row(one)] for at, one in layers])
@@ -78,6 +80,14 @@ class Verdict:
             _CACHE.store(self._here, {"variant": best.variant, **state})
         is_first, self._has_won = not self._has_won, True
         return is_new or is_first
+
+    def _store_cost(self, variant: Variant, pays_after: float, is_warm: bool) -> None:
+        """Only a warm start shows what loading the graph and importing the engine add. The best of
+        them counts, or one slow start would keep the engine out for good."""
+        known = (is_warm and _CACHE.load(self._anywhere)) or {}
+        if not known.get("is_warm") or pays_after < known["pays_after"]:
+            cost = {"pays_after": pays_after, "is_warm": is_warm}
+            _CACHE.store(self._anywhere, {"variant": variant, **cost})
 
 
 def _progress(variant: Variant, errors: Any) -> tuple[Any, ...]:

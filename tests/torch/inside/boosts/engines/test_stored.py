@@ -19,6 +19,7 @@ from cpudoctor.inside.boosts.engines import reference, stored
 from cpudoctor.inside.boosts.engines.autotune import GraphTuner
 from cpudoctor.inside.boosts.engines.backend import Backend
 from cpudoctor.inside.boosts.engines.frames import guards
+from cpudoctor.inside.boosts.engines.graph import Graph
 from cpudoctor.inside.boosts.engines.lowering.tracer import Tracer
 from cpudoctor.inside.boosts.outcomes import outcomes
 from cpudoctor.inside.tap.torch_compat import private
@@ -76,18 +77,40 @@ def test_a_graph_that_lost_to_torch_is_not_loaded_for_a_short_run(boosts):
     assert any("did not beat torch" in reason.text for _, reason in outcomes().reasons)
 
 
-def test_a_stored_graph_is_not_loaded_for_a_command_that_is_too_short_for_it(boosts, monkeypatch):
-    endings = []
+@pytest.fixture
+def loads(boosts, monkeypatch):
+    """Whether a whole run, whose calls take so long in torch, loads the stored graph."""
+    endings, read = [], Graph.from_json
     monkeypatch.setattr("atexit.register", endings.append)
     start(net())
 
-    def loads(seconds, calls):
+    def run(seconds, calls, delay=0.1):
+        def load(*arguments):
+            boosts.clock.elapsed += delay
+            return read(*arguments)
+
+        monkeypatch.setattr(Graph, "from_json", load)
         stored._measured.cache_clear(), endings.clear(), outcomes().acted.clear()
         before = len(graphs())
         agree(*as_under_run(boosts, net(), seconds), X, calls=calls, runs=None)
         [end() for end in endings]
         return len(graphs()) > before
 
+    return run
+
+
+@pytest.mark.parametrize(("delays", "is_loaded_again"), [([9], False), ([0.1, 9], True)])
+def test_the_quickest_warm_start_shows_what_loading_costs(
+    boosts, monkeypatch, loads, delays, is_loaded_again
+):
+    boosts.clock.seconds["onnxruntime float32"] = 0.2 / graphs()[-1]["speedup"]
+    timed = [lambda name, call: boosts.clock.time(name, call)[0]]
+    monkeypatch.setattr("cpudoctor.inside.engine_calls.observers", lambda: timed)
+    assert all(loads(0.2, 3, delay) for delay in delays)
+    assert loads(0.2, 3) == is_loaded_again
+
+
+def test_a_stored_graph_is_not_loaded_for_a_command_that_is_too_short_for_it(loads):
     # Nothing is known of the first run. The last goes on for much longer than the one before.
     assert [loads(1e-9, 1), loads(1e-9, 4)] == [True, False]
     assert any("loading its stored graph" in reason.text for _, reason in outcomes().reasons)
