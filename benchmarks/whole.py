@@ -33,10 +33,10 @@ parser.add_argument("--rounds", type=int, default=5)
 OPTIONS = parser.parse_args()
 
 
-def whole(command: list[str], env: dict[str, str], cache: str | None = None) -> tuple[float, int]:
+def whole(command: list[str], cache: str | None = None) -> tuple[float, int]:
     """Its seconds and its peak in bytes. Without `cache`, it has an empty one."""
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as said:
-        env = {**os.environ, **env, "CPUDOCTOR_CACHE_DIR": cache or empty}
+        env = {**os.environ, "CPUDOCTOR_CACHE_DIR": cache or empty}
         began = time.perf_counter()
         child = subprocess.Popen(command, env=env, cwd=empty, stdout=said, stderr=said)
         _, child.returncode, usage = os.wait4(child.pid, 0)
@@ -52,17 +52,19 @@ def whole(command: list[str], env: dict[str, str], cache: str | None = None) -> 
 
 def measure(name: str, engine: str, env: dict[str, str], cache: str) -> dict[str, list]:
     script = [sys.executable, str(Path(__file__).absolute().parent / "scripts" / f"{name}.py")]
+    # Within the command, since tune's plans would lift a cap that is in their environment.
+    script = ["env", *map("=".join, env.items()), *script] if env else script
     flags = ["--engine", engine]
     trials = {
-        "plain": partial(whole, script, env),
-        ARMS[0]: partial(whole, [DOCTOR, "run", "--boost", "--", *script], env),
-        ARMS[1]: partial(whole, [DOCTOR, "run", *flags, "--", *script], env),
+        "plain": partial(whole, script),
+        ARMS[0]: partial(whole, [DOCTOR, "run", "--boost", "--", *script]),
+        ARMS[1]: partial(whole, [DOCTOR, "run", *flags, "--", *script]),
     }
     precisions = {ARMS[2]: [], **({ARMS[3]: ["--precision", "int8"]} if name == "chat" else {})}
     for arm, more in precisions.items():
         budget = "120" if name in ("chat", "classify") else "50"
-        whole([DOCTOR, "tune", *flags, *more, "--budget", budget, "--", *script], env, cache)
-        trials[arm] = partial(whole, [DOCTOR, "run", *flags, *more, "--", *script], env, cache)
+        whole([DOCTOR, "tune", *flags, *more, "--budget", budget, "--", *script], cache)
+        trials[arm] = partial(whole, [DOCTOR, "run", *flags, *more, "--", *script], cache)
     runs = interleave(trials, OPTIONS.rounds, warm_up=0)
     print(name, runs, file=sys.stderr, flush=True)
     return runs
