@@ -5,6 +5,8 @@ import torch
 from engines import agree, graphs, pair, running, serving
 from torch import nn
 
+from cpudoctor.core.machine.detect import read_machine
+from cpudoctor.core.machine.host import Host
 from cpudoctor.inside.boosts.engines import openvino
 
 SHAPE = (4, 16, 12, 12)
@@ -60,12 +62,14 @@ def test_inputs_of_another_size_than_the_scales_are_for_get_torchs_result(factor
         torch.testing.assert_close(model(x * factor), plain(x * factor), equal_nan=True)
 
 
-def test_scales_from_a_blank_warm_up_give_way_to_a_higher_precision():
+def test_scales_from_a_blank_warm_up_give_way_to_float32(boosts):
+    boosts.clock.seconds["openvino bf16"] = 9e-4
     plain, model = pair(network(), "openvino", precision="int8")
     agree(plain, model, torch.zeros(SHAPE), calls=2, tolerance=0.1, runs=None)
-    # A CPU with bf16 instructions has a second int8 variant to rule out.
-    agree(plain, model, torch.randn(SHAPE), calls=80, tolerance=0.03)
-    assert running() in ([("", "openvino", "float32")], [("", "openvino", "bf16")])
+    if read_machine(Host()).isa.get("bf16"):  # a second int8 variant comes first, and then bf16
+        agree(plain, model, torch.randn(SHAPE), calls=80, tolerance=0.03)
+    agree(plain, model, torch.randn(SHAPE), calls=40)
+    assert running() == [("", "openvino", "float32")]
 
 
 def test_one_that_is_used_twice_stays_in_float32(kernels):
